@@ -27,7 +27,8 @@ lint: .venv/.rnnx .venv/.tools
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
-test-slow: .venv/.tools .venv/.cuda
+test-slow: .venv/.rnnx .venv/.tools .venv/.cuda
+	$(BIN)/pytest --numprocesses 2 -m slow
 	bash .ci/native
 	bash .ci/installs
 
