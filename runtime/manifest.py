@@ -3,14 +3,19 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, get_args
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rnnx.runtime.errors import BundleError
 
 FORMAT_VERSION = 1
 PRECISIONS = ("fp32", "fp16", "int8")
+DTYPES = ("float32", "int32", "int64", "bool")
 
 _CHECKSUM = re.compile(rb'"checksum": "([0-9a-f]{64})"')
 _BLANK = "0" * 64
@@ -18,6 +23,7 @@ _BLANK = "0" * 64
 MANIFEST_REMEDY = "copy the bundle again, or export it to a new folder"
 
 Role = Literal["step", "row", "lengths", "mask", "state"]
+_Lengths = TypeVar("_Lengths", int, NDArray[np.int64])
 
 
 @dataclass(frozen=True)
@@ -31,28 +37,68 @@ class TensorSpec:
     batch_axis: int = 0
     time_axis: int | None = None
     vocabulary: int | None = None  # For token ids: how many there are.
-    pad_value: int = 0
+    pad_value: float | list[float] = 0  # An output's may be a whole step.
+    measures: str = "time"  # For lengths: of which time axis.
+    ends_rows: bool = False  # The model finds its lengths by `pad_value`.
+    steps: list[int] | None = None  # See `steps_for`.
+    trimmed: bool = False  # The module cuts it to the longest row.
 
     @cached_property
     def item_shape(self) -> tuple[int, ...]:
         """The shape of one step, or of one row."""
         return tuple(size for size in self.shape if isinstance(size, int))
 
-    def shape_for(self, rows: int, steps: int) -> tuple[int, ...]:
-        sizes = {"batch": rows, "time": steps}
-        return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
+    @cached_property
+    def axis(self) -> str:
+        """The name of the time axis that it has or measures."""
+        return self.measures if self.time_axis is None else str(self.shape[self.time_axis])
+
+    @property
+    def derived(self) -> bool:
+        """Whether a ragged batch's offsets say all that it holds."""
+        return self.role in ("lengths", "mask")
+
+    def steps_for(self, length: _Lengths) -> _Lengths:
+        """Its length for an input of this length."""
+        if self.steps is None:
+            return length
+        scale, shift, stride, offset = self.steps
+        return scale * ((length + shift) // stride) + offset
+
+    def shape_for(self, rows: int, steps: int | Mapping[str, int]) -> tuple[int, ...]:
+        """`steps` is the inputs' padded length: one for every time axis, or each one's."""
+        shape: list[Any] = list(self.shape)
+        shape[self.batch_axis] = rows
+        if self.time_axis is not None:
+            length = steps[self.axis] if isinstance(steps, Mapping) else steps
+            shape[self.time_axis] = self.steps_for(length)
+        return tuple(shape)
+
+    def rows_first(self, padded: NDArray[Any]) -> NDArray[Any]:
+        """A view of an array in the graph's order, as `[batch, time, ...]` or `[batch, ...]`."""
+        return padded.transpose(self._order)
+
+    def graph_order(self, rows_first: NDArray[Any]) -> NDArray[Any]:
+        return rows_first.transpose(np.argsort(self._order))
+
+    @cached_property
+    def _order(self) -> list[int]:
+        first = [self.batch_axis, *([] if self.time_axis is None else [self.time_axis])]
+        return first + [axis for axis in range(len(self.shape)) if axis not in first]
 
 
 @dataclass(frozen=True)
 class Limits:
     max_batch: int  # The most rows in one run of the graph; larger batches are split.
     max_length: int
+    min_length: int = 1
 
 
 @dataclass(frozen=True)
 class Padding:
     ignored: bool  # Whether the module, given lengths, was found to ignore padding.
     pad_to: int | None
+    kept: bool = False  # Whether `run_padded` gives the graph the caller's own padding.
 
 
 @dataclass(frozen=True)
@@ -65,7 +111,8 @@ class Manifest:
     limits: Limits
     padding: Padding
     labels: list[str] | None
-    network: dict[str, Any]
+    network: dict[str, Any] | None
+    obstacles: dict[str, str] = field(default_factory=dict)
     references: list[dict[str, Any]] = field(default_factory=list)
     parity: list[dict[str, Any]] = field(default_factory=list)
     tools: dict[str, str] = field(default_factory=dict)
@@ -73,8 +120,19 @@ class Manifest:
 
     @cached_property
     def sequence(self) -> TensorSpec:
-        """The per-step input."""
+        """The first per-step input."""
         return next(spec for spec in self.inputs if spec.role == "step")
+
+    @cached_property
+    def given(self) -> list[TensorSpec]:
+        """The inputs that a ragged batch holds."""
+        return [spec for spec in self.inputs if not spec.derived]
+
+    @cached_property
+    def axes(self) -> dict[str, list[TensorSpec]]:
+        """Each time axis's per-step inputs."""
+        steps = [spec for spec in self.inputs if spec.role == "step"]
+        return {first.axis: [s for s in steps if s.axis == first.axis] for first in steps}
 
     def encode(self) -> bytes:
         fields = {"format_version": FORMAT_VERSION, "checksum": _BLANK, **asdict(self)}
@@ -121,14 +179,13 @@ def _verify_checksum(data: bytes) -> None:
 
 
 def _check_supported(manifest: Manifest) -> None:
-    """The format can describe more than this runtime runs."""
-    layouts = [(s.role, s.batch_axis, s.time_axis) for s in (*manifest.inputs, *manifest.outputs)]
-    inputs, outputs = layouts[: len(manifest.inputs)], layouts[len(manifest.inputs) :]
+    """A later release may describe more than this one runs."""
+    specs = (*manifest.inputs, *manifest.outputs)
     if (
-        inputs != [("step", 0, 1), ("lengths", 0, None)]
-        or not set(outputs) <= {("step", 0, 1), ("row", 0, None)}
+        not manifest.axes
+        or not all(spec.role in get_args(Role) and spec.dtype in DTYPES for spec in specs)
+        or any(spec.derived for spec in manifest.outputs)
         or manifest.precision not in PRECISIONS
-        or not manifest.padding.ignored
     ):
         raise BundleError(
             "manifest.json describes inputs, outputs, padding or a precision that this rnnx "

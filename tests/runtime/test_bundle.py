@@ -67,7 +67,7 @@ def test_other_json_is_no_manifest(copy, text):
         (lambda m: m["files"].update({"../outside": {}}), "does not list a bundle's files"),
         (lambda m: m.update(references=[]), "references"),
         (lambda m: m["references"].extend(m["references"]), "does not match the manifest"),
-        (lambda m: m["inputs"][0].update(batch_axis=1, time_axis=0), "cannot run"),
+        (lambda m: m["inputs"][0].update(role="graph"), "cannot run"),
         (lambda m: m.update(precision="fp4"), "cannot run"),
         (lambda m: m.pop("limits"), "damaged"),
     ],
