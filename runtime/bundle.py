@@ -18,7 +18,6 @@ WEIGHTS = "weights.safetensors"
 REFERENCE = "reference.safetensors"
 TOKENIZER = "tokenizer.json"
 
-_REQUIRED = {GRAPH, WEIGHTS, REFERENCE}
 _MAX_MANIFEST_BYTES = 64 << 20
 _REMEDY = "copy or export the bundle again"
 
@@ -63,7 +62,8 @@ def _read_manifest(folder: Path) -> Manifest:
     if path.stat().st_size > _MAX_MANIFEST_BYTES:
         raise BundleError(f"{MANIFEST} is over {_MAX_MANIFEST_BYTES >> 20} MiB; {MANIFEST_REMEDY}")
     manifest = decode_manifest(path.read_bytes())
-    if set(manifest.files) - {TOKENIZER} != _REQUIRED or not manifest.references:
+    required = {GRAPH, REFERENCE} | ({WEIGHTS} if manifest.network else set())
+    if set(manifest.files) - {TOKENIZER} != required or not manifest.references:
         raise BundleError(
             f"{MANIFEST} does not list a bundle's files and references; {MANIFEST_REMEDY}"
         )
