@@ -148,8 +148,8 @@ def _checked_labels(labels: Sequence[str], classes: int) -> list[str]:
 
 def _checked_tokenizer(definition: str, manifest: Manifest) -> bytes:
     vocabulary = manifest.sequence.vocabulary
-    if vocabulary is None or manifest.outputs[0].role != "row":
-        raise InputError("only a classifier with token input takes a tokenizer; leave it out")
+    if vocabulary is None:
+        raise InputError("only a model with token input takes a tokenizer; leave it out")
     if (largest := Tokenizer(definition).largest_id()) >= vocabulary:
         raise InputError(
             f"the tokenizer gives ids up to {largest}, and the embedding has {vocabulary} rows; "

@@ -62,7 +62,7 @@ def test_the_module_is_left_as_it_was_and_exported_as_in_eval_mode(tmp_path):
         ("bigru", {"max_length": 10**9}, "max_length must be"),
         ("bigru", {"pad_to": 0}, "pad_to must be"),
         ("bigru", {"pad_to": 5, "max_length": 9}, "leave max_length out"),
-        ("bigru", {"tokenizer": zoo.TOKENIZER}, "only a classifier with token input"),
+        ("bigru", {"tokenizer": zoo.TOKENIZER}, "only a model with token input"),
         ("attbilstm-ids", {"pad_to": 9, "pad_id": 50}, "pad_id must be"),
         ("attbilstm-ids", {"pad_id": 0}, "no effect without pad_to"),
         ("attbilstm-ids", {"labels": dict(enumerate("abcde"))}, "a list in class order"),
