@@ -31,16 +31,16 @@ class Ragged(NamedTuple):
             return [values]
         return [values[start:end] for start, end in pairwise(self.offsets.tolist())]
 
-    def scatter(self, mask: Array, fill: int = 0) -> Array:
+    def scatter(self, mask: Array, fill: Array | int = 0) -> Array:
         """A rectangle with the steps where `mask` is true, and `fill` elsewhere."""
         padded = np.full(mask.shape + self.values.shape[1:], fill, self.values.dtype)
         padded[mask] = self.values
         return padded
 
 
-# Named tensors: a per-step one is ragged, and a per-row one is an array.
-Batch = dict[str, Ragged]
-Outputs = dict[str, Ragged | Array]
+# Named tensors: a per-step one is ragged, and a per-row one or a state is an array, rows first.
+Batch = dict[str, Ragged | Array]
+Outputs = Batch
 
 
 def step_mask(lengths: Array, time: int) -> NDArray[np.bool_]:

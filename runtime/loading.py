@@ -8,8 +8,9 @@ from rnnx.runtime.bundle import Bundle, read_bundle
 from rnnx.runtime.engines import (
     ENGINES,
     candidates,
+    check_bundle,
     check_choice,
-    check_precision,
+    obstacle,
     unavailable,
     what_works,
 )
@@ -70,7 +71,7 @@ def _open_one(open_named: _Open, bundle: Bundle, engine: str, options: Options) 
         _log.info("engine: %s (%s)", model.engine, model._target)
         return model
     check_choice(engine, options)
-    check_precision(engine, bundle.manifest.precision)
+    check_bundle(engine, bundle.manifest)
     try:
         return open_named(bundle, engine, options)
     except Unavailable as error:
@@ -85,13 +86,14 @@ def _working(
     passed_over: dict[str, str] = {}
     for name in names:
         try:
-            check_precision(name, bundle.manifest.precision)
+            check_bundle(name, bundle.manifest)
             if auto and (why := ENGINES[name].by_name_only):
                 raise Unavailable(f"{why}, so it must be asked for by name")
             model = open_named(bundle, name, options)
         except EngineError as error:
-            # Most machines have no GPU, and that is no cause for a warning.
-            absent = isinstance(error, Unavailable) and ENGINES[name].takes
+            # Most machines have no GPU, and export told of an obstacle: no cause for a warning.
+            known = ENGINES[name].takes or obstacle(name, bundle.manifest)
+            absent = isinstance(error, Unavailable) and known
             level = logging.INFO if absent else logging.WARNING
             _log.log(level, "passed over engine %s: %s", name, error)
             passed_over[name] = str(error)

@@ -23,6 +23,7 @@ _BLANK = "0" * 64
 MANIFEST_REMEDY = "copy the bundle again, or export it to a new folder"
 
 Role = Literal["step", "row", "lengths", "mask", "state"]
+Steps = int | Mapping[str, int]  # A padded length: one for every time axis, or each one's.
 _Lengths = TypeVar("_Lengths", int, NDArray[np.int64])
 
 
@@ -58,6 +59,18 @@ class TensorSpec:
         """Whether a ragged batch's offsets say all that it holds."""
         return self.role in ("lengths", "mask")
 
+    @cached_property
+    def fill(self) -> NDArray[Any]:
+        """`pad_value`, ready to assign to steps."""
+        fill = np.array(self.pad_value, self.dtype)
+        return fill.reshape(self.item_shape) if fill.ndim else fill
+
+    def derive(self, real: NDArray[np.bool_]) -> NDArray[Any]:
+        """What these lengths or this mask hold, rows first, for `[batch, time]` real steps."""
+        held = real.sum(axis=1) if self.role == "lengths" else real != self.pad_value
+        derived: NDArray[Any] = held.reshape(held.shape + self.item_shape).astype(self.dtype)
+        return derived
+
     def steps_for(self, length: _Lengths) -> _Lengths:
         """Its length for an input of this length."""
         if self.steps is None:
@@ -65,12 +78,11 @@ class TensorSpec:
         scale, shift, stride, offset = self.steps
         return scale * ((length + shift) // stride) + offset
 
-    def shape_for(self, rows: int, steps: int | Mapping[str, int]) -> tuple[int, ...]:
-        """`steps` is the inputs' padded length: one for every time axis, or each one's."""
+    def shape_for(self, rows: int, steps: Steps) -> tuple[int, ...]:
         shape: list[Any] = list(self.shape)
         shape[self.batch_axis] = rows
         if self.time_axis is not None:
-            length = steps[self.axis] if isinstance(steps, Mapping) else steps
+            length = steps if isinstance(steps, int | np.integer) else steps[self.axis]
             shape[self.time_axis] = self.steps_for(length)
         return tuple(shape)
 
@@ -122,6 +134,11 @@ class Manifest:
     def sequence(self) -> TensorSpec:
         """The first per-step input."""
         return next(spec for spec in self.inputs if spec.role == "step")
+
+    @property
+    def built_in(self) -> bool:
+        """Then it has one batch-first sequence with its lengths, and zeros in its padding."""
+        return not self.padding.kept
 
     @cached_property
     def given(self) -> list[TensorSpec]:

@@ -6,14 +6,16 @@ from typing import Any, Self, TypedDict
 
 import numpy as np
 
-from rnnx.runtime.batch import Array, Batch, Outputs, Ragged, step_mask
+from rnnx.runtime.batch import Array, Batch, Outputs, Ragged
 from rnnx.runtime.bundle import TOKENIZER, Bundle
-from rnnx.runtime.engines import open_engine
+from rnnx.runtime.engines import ENGINES, open_engine
 from rnnx.runtime.engines.base import Engine, Options, Run
 from rnnx.runtime.errors import EngineError, InputError
 from rnnx.runtime.gpu.resident import ResidentEngine, run_resident
-from rnnx.runtime.inputs import from_padded, from_rows, is_on_gpu
+from rnnx.runtime.inputs import batch_from_rows, from_rows
+from rnnx.runtime.padded import from_padded, run_padded_to
 from rnnx.runtime.text import Tokenizer
+from rnnx.runtime.values import is_on_gpu
 
 
 class Prediction(TypedDict):
@@ -38,24 +40,31 @@ class Model:
     def run(self, rows: Any = None, /, **inputs: Any) -> dict[str, Any]:
         """Runs a sequence a row: `[length]` ids or `[length, dim]` features.
 
-        A per-row output is one array, and a per-step output a list of arrays.
+        Several inputs go by name, and a per-row one or a state is an array in the graph's shape.
+        So are the outputs; a per-step output is a list of arrays.
         """
-        name = self._manifest.sequence.name
-        if rows is None and len(inputs) == 1 and name in inputs:
-            rows = inputs[name]
-        elif rows is None or inputs:
-            raise InputError(
-                f"run takes one list of rows, alone or as {name}=; "
-                "for padded arrays with lengths or a mask, use run_padded"
-            )
-        outputs = self._run({name: from_rows(self._manifest, rows)})
-        return {key: out.rows() if isinstance(out, Ragged) else out for key, out in outputs.items()}
+        manifest = self._manifest
+        if rows is None:
+            batch = batch_from_rows(manifest, inputs)
+        elif len(manifest.given) == 1 and not inputs:
+            batch = {manifest.sequence.name: from_rows(manifest, rows)}
+        else:
+            name = manifest.sequence.name
+            batch = batch_from_rows(manifest, {} if name in inputs else {name: rows, **inputs})
+        outputs = self._run(batch)
+        return {
+            spec.name: out.rows()
+            if isinstance(out := outputs[spec.name], Ragged)
+            else (np.ascontiguousarray(spec.graph_order(out)) if spec.batch_axis else out)
+            for spec in manifest.outputs
+        }
 
     def run_padded(self, /, **inputs: Any) -> dict[str, Any]:
         """Runs the graph's own inputs, with `lengths` or any `mask`; with neither, whole rows.
 
-        Nothing is read from the padding, and per-step outputs are zero there. A GPU engine takes
-        arrays on its GPU through DLPack, and then leaves the outputs there.
+        A built-in model reads nothing from the padding, and its per-step outputs are zero there. A
+        user's model gives what its module would. A GPU engine takes arrays on its GPU through
+        DLPack, and then leaves the outputs there.
         """
         engine = self._engine
         if isinstance(engine, ResidentEngine) and any(map(is_on_gpu, inputs.values())):
@@ -103,11 +112,9 @@ class Model:
         return self._tokenizer.encode(list(texts))
 
     def _run_padded(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        steps, mask = from_padded(self._manifest, inputs)
-        outputs = self._run({self._manifest.sequence.name: steps})
-        return {
-            k: out.scatter(mask) if isinstance(out, Ragged) else out for k, out in outputs.items()
-        }
+        keep = self._manifest.padding.kept and not ENGINES[self.engine].fused
+        batch, restore = from_padded(self._manifest, inputs, keep)
+        return restore(self._run(batch))
 
     def _paths(self) -> list[Run]:
         assert self._engine is not None
@@ -118,16 +125,4 @@ class Model:
         if engine is None:
             raise EngineError("the model is closed; load it again")
         run, time = path or engine.run, manifest.padding.pad_to
-        if time is None:
-            return run(batch)
-        spec = manifest.sequence
-        steps = batch[spec.name]
-        mask = step_mask(steps.lengths, time)
-        whole = steps.scatter(mask, spec.pad_value).reshape(-1, *spec.item_shape)
-        outputs = run({spec.name: Ragged.of(whole, np.full(len(mask), time))})
-        return {
-            name: Ragged(out.values[mask.ravel()], steps.offsets)
-            if isinstance(out, Ragged)
-            else out
-            for name, out in outputs.items()
-        }
+        return run(batch) if time is None else run_padded_to(manifest, time, run, batch)

@@ -9,7 +9,7 @@ import numpy as np
 from rnnx.runtime.batch import Array, Batch, Outputs, Ragged
 from rnnx.runtime.bundle import REFERENCE, Bundle
 from rnnx.runtime.errors import BundleError
-from rnnx.runtime.inputs import from_rows
+from rnnx.runtime.inputs import batch_from_rows
 from rnnx.runtime.table import format_table
 
 # In place of an output's name, where the error is the share of predictions that changed.
@@ -84,15 +84,22 @@ def _stored_probes(bundle: Bundle) -> Iterator[tuple[str, Batch, dict[str, Any]]
     """Each one's name, its input, and each output's values and tolerances."""
     manifest = bundle.manifest
     stored = bundle.tensors(REFERENCE)
-    name = manifest.sequence.name
     try:
         for index, probe in enumerate(manifest.references):
-            steps = Ragged(stored[f"{index}/{name}"], stored[f"{index}/{name}/offsets"])
+            given: dict[str, Any] = {}
+            for spec in manifest.given:
+                values = stored[key := f"{index}/{spec.name}"]
+                per_step = spec.role == "step"
+                given[spec.name] = (
+                    Ragged(values, stored[f"{key}/offsets"]).rows()
+                    if per_step
+                    else spec.graph_order(values)
+                )
             expected = {
                 spec.name: (stored[f"{index}/{spec.name}"], probe["atol"][spec.name], probe["rtol"])
                 for spec in manifest.outputs
             }
-            yield probe["name"], {name: from_rows(manifest, steps.rows())}, expected
+            yield probe["name"], batch_from_rows(manifest, given), expected
     except (KeyError, TypeError, ValueError) as error:
         raise BundleError(
             f"{REFERENCE} does not match the manifest ({error}); export the bundle again"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rnnx.runtime.bundle import Bundle
 from rnnx.runtime.engines.base import Engine, Options
 from rnnx.runtime.errors import EngineError, InputError, Unavailable
-from rnnx.runtime.manifest import PRECISIONS
+from rnnx.runtime.manifest import PRECISIONS, Manifest
 
 
 class Entry(NamedTuple):
@@ -19,14 +19,15 @@ class Entry(NamedTuple):
     takes: Set[str] = frozenset()  # Of `Options.specific`.
     by_name_only: str = ""  # Why `auto` does not take it.
     precisions: Set[str] = frozenset({"fp32", "fp16"})
+    fused: bool = False  # It runs the manifest's `network`, and not the graph.
 
 
 # Best first, the order in which `auto` tries them.
 ENGINES = {
     "trt": Entry("rnnx.runtime.engines.trt", {"device", "plan", "profiles"}),
-    "cuda": Entry("rnnx.runtime.engines.cuda", {"device"}, "it has not yet run on a real GPU"),
+    "cuda": Entry("rnnx.runtime.engines.cuda", {"device"}, "it has not yet run on a real GPU", fused=True),
     "ort-cuda": Entry("rnnx.runtime.engines.ort_cuda", {"device"}),
-    "cpu": Entry("rnnx.runtime.engines.cpu", precisions=frozenset(PRECISIONS)),
+    "cpu": Entry("rnnx.runtime.engines.cpu", precisions=frozenset(PRECISIONS), fused=True),
     "ort": Entry("rnnx.runtime.engines.ort"),
 }
 GPU_ENGINES = [name for name, entry in ENGINES.items() if "device" in entry.takes]
@@ -57,8 +58,18 @@ def check_choice(name: str, options: Options) -> None:
         )
 
 
-def check_precision(name: str, precision: str) -> None:
-    if precision not in ENGINES[name].precisions:
+def obstacle(name: str, manifest: Manifest) -> str | None:
+    """Why the engine cannot run this model, as export found."""
+    if ENGINES[name].fused and manifest.network is None:
+        return manifest.obstacles.get("fused", "the bundle has no description for it")
+    return manifest.obstacles.get(name)
+
+
+def check_bundle(name: str, manifest: Manifest) -> None:
+    if why := obstacle(name, manifest):
+        able = ", ".join(other for other in ENGINES if not obstacle(other, manifest))
+        raise Unavailable(f"engine {name} cannot run this model: {why}; use auto, {able}")
+    if (precision := manifest.precision) not in ENGINES[name].precisions:
         able = " or ".join(n for n, entry in ENGINES.items() if precision in entry.precisions)
         raise Unavailable(f"engine {name} cannot run {precision}; use {able}, or export in fp32")
 

@@ -50,6 +50,7 @@ class CudaEngine(FusedEngine, ResidentEngine):
 
     def _run_in_a_crowd(self, batch: Batch) -> Outputs:
         ((name, steps),) = batch.items()
+        assert isinstance(steps, Ragged)
         rows = len(steps.lengths)
         values = np.concatenate([steps.values, *[steps.values[:1]] * _MOST_LONE_ROWS])
         outputs = self.run({name: Ragged.of(values, np.r_[steps.lengths, [1] * _MOST_LONE_ROWS])})

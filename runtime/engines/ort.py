@@ -75,17 +75,19 @@ class OrtEngine(Engine):
 
     def run(self, batch: Batch) -> Outputs:
         manifest, rectangles = self._manifest, Rectangles(self._manifest, batch)
-        for rows in rectangles.split(self._capacity, spare_short_rows=True):
-            shape = len(rows), int(rectangles.lengths[rows[0]])
+        most = manifest.limits.max_batch
+
+        def capacity(steps: int) -> int:
+            return most if rectangles.whole else min(_MAX_ROWS, most, max(1, _MAX_TOKENS // steps))
+
+        for rows in rectangles.split(capacity, spare_short_rows=True):
+            shape = len(rows), rectangles.steps(rows)
             feed = {s.name: np.empty(s.shape_for(*shape), s.dtype) for s in manifest.inputs}
-            rectangles.fill(rows, *feed.values())
+            rectangles.fill(rows, list(feed.values()))
             outputs = self._graph.run(feed)
             check_output_shapes(manifest, [output.shape for output in outputs], *shape)
             rectangles.collect(rows, outputs)
         return rectangles.outputs()
-
-    def _capacity(self, steps: int) -> int:
-        return min(_MAX_ROWS, self._manifest.limits.max_batch, max(1, _MAX_TOKENS // steps))
 
 
 open_engine = OrtEngine

@@ -82,9 +82,9 @@ class GpuEngine(ResidentEngine):
             for rows, lane in zip(parts, itertools.cycle(lanes)):
                 if lane in pending:
                     finish(lane)
-                launch = self._launch(lane, len(rows), int(rectangles.lengths[rows[0]]), only)
+                launch = self._launch(lane, rectangles, rows, only)
                 arrays = lane.arrays(launch.rows, launch.steps)
-                rectangles.fill(rows, *arrays[:inputs])
+                rectangles.fill(rows, arrays[:inputs])
                 lane.start(launch)
                 pending[lane] = rows, arrays[inputs:]
             for lane in list(pending):
@@ -98,13 +98,15 @@ class GpuEngine(ResidentEngine):
         profile = runner.profiles[tightest(runner.profiles, len(lengths), int(lengths[0]))]
         return cheapest_cut(lengths, functools.partial(recurring_shape, profile))
 
-    def _launch(self, lane: Lane, rows: int, steps: int, only: int | None) -> Launch:
+    def _launch(self, lane: Lane, rectangles: Rectangles, part: Array, only: int | None) -> Launch:
         runner = self.compute.runner
-        if only is not None and runner.profiles[only].steps >= steps:
+        rows, steps, longest = len(part), rectangles.steps(part), int(rectangles.lengths[part[0]])
+        if only is not None and runner.profiles[only].steps >= longest:
             return Launch(only, rows, steps, lane.addresses)
-        profile = tightest(runner.profiles, rows, steps)
+        profile = tightest(runner.profiles, rows, longest)
         if runner.rounds_shapes:
-            rows, steps = recurring_shape(runner.profiles[profile], rows, steps)
+            rows, rounded = recurring_shape(runner.profiles[profile], rows, longest)
+            steps = steps if rectangles.exact else rounded
         return Launch(profile, rows, steps, lane.addresses, recurs=True)
 
     @contextlib.contextmanager

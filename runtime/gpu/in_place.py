@@ -11,8 +11,8 @@ from rnnx.runtime.gpu.driver import Gpu
 from rnnx.runtime.gpu.lane import Lane, Launch, size_of
 from rnnx.runtime.gpu.profiles import Profile, most_rows, tightest
 from rnnx.runtime.gpu.resident import Check, padded_outputs
-from rnnx.runtime.inputs import value_range
 from rnnx.runtime.manifest import Manifest
+from rnnx.runtime.values import value_range
 
 _ALIGNMENT = 256  # Of a tensor's address, for TensorRT.
 
@@ -60,7 +60,7 @@ class LaneSite:
 
 def _is_all_valid(manifest: Manifest, array: Any) -> bool:
     """By the array's own library, on the device. If not, the fault may still be in the padding."""
-    low, high = value_range(manifest)
+    low, high = value_range(manifest, manifest.sequence)
     try:
         return low <= float(array.min()) and float(array.max()) <= high
     except AttributeError:

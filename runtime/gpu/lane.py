@@ -17,7 +17,7 @@ import numpy as np
 from rnnx.runtime.batch import Array
 from rnnx.runtime.gpu.driver import Resources
 from rnnx.runtime.gpu.profiles import Profile
-from rnnx.runtime.manifest import Manifest, TensorSpec
+from rnnx.runtime.manifest import Manifest, Steps, TensorSpec
 
 
 class Launch(NamedTuple):
@@ -25,7 +25,7 @@ class Launch(NamedTuple):
 
     profile: int
     rows: int
-    steps: int
+    steps: Steps
     addresses: tuple[int, ...]  # On the device: the inputs', then the outputs'.
     recurs: bool = False  # Whether this shape is likely to come again at these addresses.
 
@@ -48,7 +48,7 @@ class Compute:
         self.lock = threading.Lock()
 
 
-def size_of(spec: TensorSpec, rows: int, steps: int) -> int:
+def size_of(spec: TensorSpec, rows: int, steps: Steps) -> int:
     """In bytes."""
     return math.prod(spec.shape_for(rows, steps)) * np.dtype(spec.dtype).itemsize
 
@@ -66,7 +66,7 @@ class Lane:
         self._pinned = list(map(resources.pinned, sizes))
         self.pinned_addresses = tuple(block.ctypes.data for block in self._pinned)
 
-    def arrays(self, rows: int, steps: int) -> list[Array]:
+    def arrays(self, rows: int, steps: Steps) -> list[Array]:
         """The pinned inputs and outputs at this shape, which the lane's next use overwrites."""
         return [
             np.ndarray(spec.shape_for(rows, steps), spec.dtype, block)

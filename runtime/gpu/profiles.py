@@ -43,6 +43,7 @@ def choose_profiles(
         profiles = set()
     else:
         profiles = {within_budget(steps) for steps in _LENGTHS if steps < limits.max_length}
+        profiles = {profile for profile in profiles if profile.steps >= limits.min_length}
     if all(profile.steps < limits.max_length for profile in profiles):
         last = within_budget(limits.max_length)
         profiles = {p for p in profiles if wanted is not None or p.rows > last.rows} | {last}
@@ -56,7 +57,7 @@ def _checked(manifest: Manifest, wanted: Iterable[tuple[int, int]]) -> set[Profi
         raise InputError("profiles takes pairs of rows and steps, as in [(256, 64)]") from error
     if len(profiles) > _MOST_PROFILES:
         raise InputError(f"there are {len(profiles)} profiles; give at most {_MOST_PROFILES}")
-    limits, least = manifest.limits, manifest.padding.pad_to or 1
+    limits, least = manifest.limits, manifest.padding.pad_to or manifest.limits.min_length
     for profile in profiles:
         if not (
             1 <= profile.rows <= limits.max_batch and least <= profile.steps <= limits.max_length
@@ -66,6 +67,11 @@ def _checked(manifest: Manifest, wanted: Iterable[tuple[int, int]]) -> set[Profi
                 f"{limits.max_batch} rows and {least} to {limits.max_length} steps"
             )
     return profiles
+
+
+def least_steps(manifest: Manifest) -> int:
+    """Of every profile. A user's graph may have its time axis frozen at `pad_to`."""
+    return (not manifest.built_in and manifest.padding.pad_to) or manifest.limits.min_length
 
 
 def most_rows(profiles: Sequence[Profile], steps: int) -> int:

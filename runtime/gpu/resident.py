@@ -1,7 +1,7 @@
 """`run_padded` for inputs that are on the GPU already.
 
-An input in the graph's own type and layout is read where it lies. Any other goes by way of the
-host, which has the checks and conversions. Outputs are left where the sequence came from.
+A built-in model's input, in the graph's own type and layout, is read where it lies. Any other goes
+by way of the host, which has the checks and conversions. Outputs are left where the sequence came from.
 """
 
 import abc
@@ -13,8 +13,9 @@ from rnnx.runtime.batch import Array
 from rnnx.runtime.engines.base import Engine
 from rnnx.runtime.gpu.dlpack import Borrowed, DeviceArray, copy
 from rnnx.runtime.gpu.driver import Gpu
-from rnnx.runtime.inputs import from_padded, is_on_gpu, padded_mask
 from rnnx.runtime.manifest import Manifest
+from rnnx.runtime.padded import from_padded, padded_mask
+from rnnx.runtime.values import is_on_gpu
 
 # Copies the sequence to the host, and raises if a real step holds a bad value.
 Check = Callable[[], object]
@@ -80,6 +81,8 @@ def run_resident(
 def _lengths_if_in_place(
     manifest: Manifest, steps: Borrowed, given: Mapping[str, Any]
 ) -> Array | None:
+    if not manifest.built_in:
+        return None
     mask = padded_mask(manifest, given, steps.shape)
     lengths: Array = mask.sum(axis=1)
     time, pad_to = mask.shape[1], manifest.padding.pad_to

@@ -9,7 +9,7 @@ from rnnx.runtime import cache
 from rnnx.runtime.bundle import GRAPH, Bundle
 from rnnx.runtime.errors import EngineError
 from rnnx.runtime.gpu.driver import Gpu
-from rnnx.runtime.gpu.profiles import Profile
+from rnnx.runtime.gpu.profiles import Profile, least_steps
 from rnnx.runtime.trt.package import TensorRT, deferred_interrupts
 
 _log = logging.getLogger("rnnx")
@@ -49,9 +49,10 @@ def _compile(
     config = builder.create_builder_config() or trt.fail("create a builder configuration")
     config.clear_flag(api.BuilderFlag.TF32)  # On by default, and too coarse for fp32 parity.
     config.progress_monitor = monitor
+    least = least_steps(manifest)
     for profile in profiles:
-        typical = manifest.padding.pad_to or -(-profile.steps // 4)
-        corners = [(1, 1), (profile.rows, typical), profile]
+        typical = manifest.padding.pad_to or max(least, -(-profile.steps // 4))
+        corners = [(1, least), (profile.rows, typical), profile]
         shapes = builder.create_optimization_profile()
         try:
             for spec in manifest.inputs:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from rnnx.runtime import cache
 from rnnx.runtime.bundle import GRAPH, MANIFEST, REFERENCE, Bundle
-from rnnx.runtime.engines import check_precision
+from rnnx.runtime.engines import check_bundle
 from rnnx.runtime.errors import EngineError, InputError
 from rnnx.runtime.gpu.driver import Gpu
 from rnnx.runtime.gpu.profiles import Profile, choose_profiles
@@ -80,7 +80,7 @@ def build_plan(
     profiles: Iterable[tuple[int, int]] | None = None,
 ) -> Path:
     """Compiles into the cache unless the plan is there, copies it to `out`, and gives its path."""
-    check_precision("trt", bundle.manifest.precision)
+    check_bundle("trt", bundle.manifest)
     out = out and _destination(out)
     chosen = choose_profiles(bundle.manifest, profiles)
     plans = Plans(*for_building(device), bundle, chosen)

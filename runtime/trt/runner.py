@@ -17,7 +17,7 @@ from rnnx.runtime.engines.rectangles import check_output_shapes
 from rnnx.runtime.errors import EngineError
 from rnnx.runtime.gpu.driver import Resources
 from rnnx.runtime.gpu.lane import Launch
-from rnnx.runtime.gpu.profiles import Profile, most_rows
+from rnnx.runtime.gpu.profiles import Profile, least_steps, most_rows
 from rnnx.runtime.trt.package import deferred_interrupts
 from rnnx.runtime.trt.plans import Plans
 
@@ -120,10 +120,11 @@ class TrtRunner:
             spec.name: [tuple(d) for d in self._engine.get_tensor_profile_shape(spec.name, index)]
             for spec in self._manifest.inputs
         }
-        largest = shapes[self._manifest.sequence.name][2]
-        profile = Profile(*(*largest, 1, 1)[:2])
+        sequence, least = self._manifest.sequence, least_steps(self._manifest)
+        largest = (*shapes[sequence.name][2], *[1] * len(sequence.shape))
+        profile = Profile(largest[sequence.batch_axis], largest[sequence.time_axis or 0])
         for spec in self._manifest.inputs:
-            if shapes[spec.name][::2] != [spec.shape_for(1, 1), spec.shape_for(*profile)]:
+            if shapes[spec.name][::2] != [spec.shape_for(1, least), spec.shape_for(*profile)]:
                 raise EngineError(f"its profile {index} does not fit this bundle's {spec.name}")
         return profile
 
