@@ -67,7 +67,9 @@ def run_padded_to(
     for spec in manifest.given:
         if isinstance(steps := batch[spec.name], Ragged):
             lengths[spec.axis] = steps.lengths
-            padded[spec.name] = _whole_rows(steps.scatter(step_mask(steps.lengths, time), spec.fill))
+            padded[spec.name] = _whole_rows(
+                steps.scatter(step_mask(steps.lengths, time), spec.fill)
+            )
     outputs = run(padded)
     for spec in manifest.outputs:
         if isinstance(out := outputs[spec.name], Ragged):

@@ -25,7 +25,9 @@ class Entry(NamedTuple):
 # Best first, the order in which `auto` tries them.
 ENGINES = {
     "trt": Entry("rnnx.runtime.engines.trt", {"device", "plan", "profiles"}),
-    "cuda": Entry("rnnx.runtime.engines.cuda", {"device"}, "it has not yet run on a real GPU", fused=True),
+    "cuda": Entry(
+        "rnnx.runtime.engines.cuda", {"device"}, "it has not yet run on a real GPU", fused=True
+    ),
     "ort-cuda": Entry("rnnx.runtime.engines.ort_cuda", {"device"}),
     "cpu": Entry("rnnx.runtime.engines.cpu", precisions=frozenset(PRECISIONS), fused=True),
     "ort": Entry("rnnx.runtime.engines.ort"),
