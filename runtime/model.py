@@ -2,26 +2,20 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 
 import numpy as np
 
 from rnnx.runtime.batch import Array, Batch, Outputs, Ragged
-from rnnx.runtime.bundle import TOKENIZER, Bundle
+from rnnx.runtime.bundle import Bundle
 from rnnx.runtime.engines import ENGINES, open_engine
 from rnnx.runtime.engines.base import Engine, Options, Run
-from rnnx.runtime.errors import EngineError, InputError
+from rnnx.runtime.errors import EngineError
 from rnnx.runtime.gpu.resident import ResidentEngine, run_resident
 from rnnx.runtime.inputs import batch_from_rows, from_rows
 from rnnx.runtime.padded import from_padded, run_padded_to
-from rnnx.runtime.text import Tokenizer
+from rnnx.runtime.prediction import Prediction, Predictor, Text
 from rnnx.runtime.values import is_on_gpu
-
-
-class Prediction(TypedDict):
-    label: str
-    probability: float
-    probabilities: dict[str, float]
 
 
 class Model:
@@ -32,8 +26,7 @@ class Model:
         self.passed_over: dict[str, str] = {}  # Why `auto` did not take a better engine.
         self.labels = bundle.manifest.labels
         self._manifest = bundle.manifest
-        text = bundle.files.get(TOKENIZER)
-        self._tokenizer = None if text is None else Tokenizer(text.decode())
+        self._predictor = Predictor(bundle)
         self._engine: Engine | None = open_engine(engine, bundle, options)
         self._target = self._engine.target
 
@@ -71,20 +64,14 @@ class Model:
             return run_resident(engine, inputs, self._run_padded)
         return self._run_padded(inputs)
 
-    def predict(self, texts: Iterable[str]) -> list[Prediction]:
-        """The likeliest label of each text, and the probability of every label."""
-        scores = self.run(self._encode(texts))["scores"].astype(np.float64)
-        labels = self.labels or [str(index) for index in range(scores.shape[1])]
-        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-        odds /= odds.sum(axis=1, keepdims=True)
-        return [
-            {
-                "label": labels[best],
-                "probability": row[best],
-                "probabilities": dict(zip(labels, row, strict=True)),
-            }
-            for best, row in zip(odds.argmax(axis=1).tolist(), odds.tolist(), strict=True)
-        ]
+    def predict(self, texts: Iterable[Text], *, attention: bool = False) -> list[Prediction]:
+        """A classifier gives each text's `label`, its `probability`, and all `probabilities`.
+
+        A tagger gives `words`, `labels` and those labels' `probabilities`; its text may be a list
+        of words. `attention` adds `words`, and the weight of each as `attention`.
+        """
+        encoded = self._predictor.encode(texts, attention)
+        return self._predictor.decode(self.run(encoded.rows), encoded)
 
     def close(self) -> None:
         """Frees the engine, as soon as the calls under way have ended."""
@@ -100,16 +87,6 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<rnnx.Model {self._manifest.model} on {self.engine} ({self._target})>"
-
-    def _encode(self, texts: Iterable[str]) -> list[list[int]]:
-        if self._tokenizer is None:
-            raise InputError(
-                "this bundle has no tokenizer, so it takes no text; "
-                "give Model.run ids or features, or export with export_model(..., tokenizer=)"
-            )
-        if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-            raise InputError("predict takes a list of texts; put a single text in a list")
-        return self._tokenizer.encode(list(texts))
 
     def _run_padded(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         keep = self._manifest.padding.kept and not ENGINES[self.engine].fused

@@ -1,11 +1,38 @@
 """Text to token ids, with a Hugging Face `tokenizer.json`."""
 
+import json
+import re
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import tokenizers
 
 from rnnx.runtime.errors import InputError, first_line
+
+# Not \w, which would cut a word at a combining accent or an Indic vowel sign.
+_LETTER = r"[^\s!-/:-@\[-`{-~\xa1\xab\xbb\xbf\u0964\u2010-\u205e\u20ac\u3001-\u3003]"
+_WORD = re.compile(
+    rf"""(?:https?://|www\.)\S{{0,2000}}[\w/] | [\w.+-]{{1,64}}@[\w.-]{{0,255}}\w
+    | \d+(?:[.,:/]\d+)+ | (?:[a-z]\.){{2,}} | (?:mrs?|dr)\.
+    | [a-z]+?(?=n['\u2019]t\b) | n['\u2019]t\b | ['\u2019](?:s|re|ve|ll|d|m)\b
+    | {_LETTER}+ | (\S)\1*""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def split_words(text: str) -> list[str]:
+    """As English treebanks do: punctuation and clitics stand apart, and addresses stay whole."""
+    return [found[0] for found in _WORD.finditer(text)]
+
+
+class Words(NamedTuple):
+    """A row of token ids, and the step at which each of its words starts."""
+
+    ids: list[int]
+    words: list[str]
+    starts: list[int]
 
 
 class Tokenizer:
@@ -25,17 +52,78 @@ class Tokenizer:
                 f"the tokenizer cannot be read ({first_line(error)}); "
                 "give the text of a Hugging Face tokenizer.json"
             ) from error
-        self._tokenizer = parsed
+        self._definition, self._tokenizer = definition, parsed
 
     def largest_id(self) -> int:
         return int(max(self._tokenizer.get_vocab().values()))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         for row, text in enumerate(texts):
-            if not isinstance(text, str):
-                raise InputError(f"expected text, not {type(text).__name__}", row)
-            try:
-                text.encode()
-            except UnicodeEncodeError:
-                raise InputError("the text is not valid Unicode; save it as UTF-8", row) from None
+            _check(text, row)
         return [encoding.ids for encoding in self._tokenizer.encode_batch(list(texts))]
+
+    def encode_words(self, rows: Sequence[Sequence[str]]) -> list[Words]:
+        """Each word on its own, as a tagger was trained. Every word gets at least one step."""
+        for row, words in enumerate(rows):
+            for word in words:
+                _check(word, row)
+        pieces = self.pieces(list(chain(*rows)))
+        before, after = self._frame
+        encoded = []
+        for row, words in enumerate(rows):
+            ids, starts = list(before), []
+            for word in words:
+                if not (found := pieces[word] or self._unknown):
+                    raise InputError(f"the word {word[:40]!r} gives no token; leave it out", row)
+                starts.append(len(ids))
+                ids += found
+            encoded.append(Words(ids + after, list(words), starts))
+        return encoded
+
+    def align(self, texts: Sequence[str]) -> list[Words]:
+        """The ids of `encode`, shared out among the words between spaces and any special tokens.
+
+        Where the words alone give other ids than the whole text, each token is a word.
+        """
+        rows = self.encode(texts)
+        pieces = self.pieces([word for text in texts for word in text.split()])
+        before, after = ([(self._name(i), [i]) for i in ids] for ids in self._frame)
+        aligned = []
+        for text, ids in zip(texts, rows, strict=True):
+            parts = [*before, *((w, pieces[w]) for w in text.split() if pieces[w]), *after]
+            if [i for _, part in parts for i in part] != ids:
+                parts = [(self._name(i), [i]) for i in ids]
+            starts = list(accumulate((len(part) for _, part in parts), initial=0))
+            aligned.append(Words(ids, [word for word, _ in parts], starts[:-1]))
+        return aligned
+
+    def pieces(self, words: Sequence[str]) -> dict[str, list[int]]:
+        """The ids of each word alone, without special tokens."""
+        distinct = list(dict.fromkeys(words))
+        encodings = self._tokenizer.encode_batch(distinct, add_special_tokens=False)
+        return {word: encoding.ids for word, encoding in zip(distinct, encodings, strict=True)}
+
+    def _name(self, token: int) -> str:
+        return str(self._tokenizer.id_to_token(token))
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens before and after a text, such as [CLS] and [SEP]."""
+        empty, one = self.encode(["", "a"])
+        split = next((i for i, token in enumerate(empty) if one[i] != token), len(empty))
+        return empty[:split], empty[split:]
+
+    @cached_property
+    def _unknown(self) -> list[int]:
+        model = json.loads(self._definition)["model"]
+        token = model.get("unk_id", self._tokenizer.token_to_id(model.get("unk_token") or ""))
+        return [] if token is None else [token]
+
+
+def _check(text: object, row: int) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"expected text, not {type(text).__name__}", row)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError("the text is not valid Unicode; save it as UTF-8", row) from None
