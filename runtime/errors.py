@@ -26,6 +26,14 @@ class Unavailable(EngineError):
     """An engine lacks a package, a driver or a device on this machine."""
 
 
+class OverloadError(Error):
+    """A batcher's queue is full. The request was not run, and may be sent again."""
+
+
+class DeadlineError(Error, TimeoutError):
+    """A request was not answered in the time that it allowed."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -13,7 +13,7 @@ from rnnx.runtime.engines.base import Engine, Options, Run
 from rnnx.runtime.errors import EngineError
 from rnnx.runtime.gpu.resident import ResidentEngine, run_resident
 from rnnx.runtime.inputs import batch_from_rows, from_rows
-from rnnx.runtime.padded import from_padded, run_padded_to
+from rnnx.runtime.padded import Restore, from_padded, run_padded_to
 from rnnx.runtime.prediction import Prediction, Predictor, Text
 from rnnx.runtime.values import is_on_gpu
 
@@ -36,21 +36,7 @@ class Model:
         Several inputs go by name, and a per-row one or a state is an array in the graph's shape.
         So are the outputs; a per-step output is a list of arrays.
         """
-        manifest = self._manifest
-        if rows is None:
-            batch = batch_from_rows(manifest, inputs)
-        elif len(manifest.given) == 1 and not inputs:
-            batch = {manifest.sequence.name: from_rows(manifest, rows)}
-        else:
-            name = manifest.sequence.name
-            batch = batch_from_rows(manifest, {} if name in inputs else {name: rows, **inputs})
-        outputs = self._run(batch)
-        return {
-            spec.name: out.rows()
-            if isinstance(out := outputs[spec.name], Ragged)
-            else (np.ascontiguousarray(spec.graph_order(out)) if spec.batch_axis else out)
-            for spec in manifest.outputs
-        }
+        return self._presented(self._run(self._checked(rows, inputs)))
 
     def run_padded(self, /, **inputs: Any) -> dict[str, Any]:
         """Runs the graph's own inputs, with `lengths` or any `mask`; with neither, whole rows.
@@ -88,9 +74,29 @@ class Model:
     def __repr__(self) -> str:
         return f"<rnnx.Model {self._manifest.model} on {self.engine} ({self._target})>"
 
-    def _run_padded(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    def _checked(self, rows: Any, inputs: Mapping[str, Any]) -> Batch:
+        manifest = self._manifest
+        if rows is None:
+            return batch_from_rows(manifest, inputs)
+        name = manifest.sequence.name
+        if len(manifest.given) == 1 and not inputs:
+            return {name: from_rows(manifest, rows)}
+        return batch_from_rows(manifest, {} if name in inputs else {name: rows, **inputs})
+
+    def _presented(self, outputs: Outputs) -> dict[str, Any]:
+        return {
+            spec.name: out.rows()
+            if isinstance(out := outputs[spec.name], Ragged)
+            else (np.ascontiguousarray(spec.graph_order(out)) if spec.batch_axis else out)
+            for spec in self._manifest.outputs
+        }
+
+    def _from_padded(self, inputs: Mapping[str, Any]) -> tuple[Batch, Restore]:
         keep = self._manifest.padding.kept and not ENGINES[self.engine].fused
-        batch, restore = from_padded(self._manifest, inputs, keep)
+        return from_padded(self._manifest, inputs, keep)
+
+    def _run_padded(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        batch, restore = self._from_padded(inputs)
         return restore(self._run(batch))
 
     def _paths(self) -> list[Run]:
