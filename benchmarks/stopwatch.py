@@ -37,6 +37,7 @@ class Stopwatch:
         if self._used is None:
             return plain(batch)
         (steps,), gpu, specs = batch.values(), engine.gpu, engine.manifest.outputs
+        assert isinstance(steps, Ragged)
         counts = {"step": len(steps.values), "row": len(steps.lengths)}
         given = DeviceArray(gpu, steps.values.shape, steps.values.dtype.name)
         made = [DeviceArray(gpu, (counts[s.role], *s.item_shape), s.dtype) for s in specs]

@@ -124,7 +124,7 @@ def _rate(manifest: Manifest, workload: Workload, size: int, times: Array) -> fl
     for turn in range(len(times)):
         batches = turn_batches(workload, size, turn + 1)
         lengths = [manifest.padding.pad_to or len(row) for rows in batches for row in rows]
-        work.append(multiply_adds(manifest.network, len(lengths), sum(lengths)))
+        work.append(multiply_adds(manifest.description, len(lengths), sum(lengths)))
     return float(np.median(work / times.sum(axis=1)))
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.runtime.errors import BundleError
+from rnnx.runtime.errors import BundleError, Unavailable
 
 FORMAT_VERSION = 1
 PRECISIONS = ("fp32", "fp16", "int8")
@@ -134,6 +134,13 @@ class Manifest:
     def sequence(self) -> TensorSpec:
         """The first per-step input."""
         return next(spec for spec in self.inputs if spec.role == "step")
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """`network`, where there must be one."""
+        if self.network is None:
+            raise Unavailable("only a graph engine can run this model")
+        return self.network
 
     @property
     def built_in(self) -> bool:

@@ -94,8 +94,7 @@ def _restore(
                 places = mask if spec.steps is None else step_mask(spec.steps_for(lengths), time)
                 out = out.scatter(places, spec.fill)
             if spec.trimmed and len(mask):
-                used = mask.any(axis=0)
-                out = out[:, : spec.steps_for(len(used) - int(used[::-1].argmax()))]
+                out = out[:, : spec.steps_for(int(mask.nonzero()[1].max()) + 1)]
         restored[spec.name] = np.ascontiguousarray(spec.graph_order(out))
     return restored
 

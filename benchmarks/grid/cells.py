@@ -32,7 +32,7 @@ def measure_cell(
     cell: Cell, path: Path, ids: list[Array], seconds: float, peak: Peak | None
 ) -> dict[str, Any]:
     bundle, mean_length = read_bundle(path), float(np.mean([len(row) for row in ids]))
-    turn_rows = int(_TURN_MULTIPLY_ADDS / (mean_length * token_cost(bundle.manifest.network)))
+    turn_rows = int(_TURN_MULTIPLY_ADDS / (mean_length * token_cost(bundle.manifest.description)))
     workload = Workload(
         cell.lengths,
         ids if cell.config.input == "ids" else as_features(ids),

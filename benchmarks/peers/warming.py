@@ -15,7 +15,7 @@ _LONG_CALL = 3e9
 
 def warmed(method: Method, manifest: Manifest) -> Method:
     seen: set[tuple[int, int, bool]] = set()
-    most_tokens = _LONG_CALL / token_cost(manifest.network)
+    most_tokens = _LONG_CALL / token_cost(manifest.description)
 
     def prepare(x: Array, lengths: Array) -> Callable[[], Array]:
         rows, time = x.shape[:2]

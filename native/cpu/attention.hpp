@@ -9,14 +9,25 @@ namespace {
 // The energy's bias is left out: a softmax does not see it.
 template <typename Fit>
 [[gnu::flatten]] void attend(const float* states, size_t length, size_t stride, size_t width,
-                             const float* weight, float* alpha, float* pooled) {
+                             const float* weight, bool tanh_states, bool tanh_pooled, float* alpha,
+                             float* pooled) {
   float most = -__builtin_inff();
   for (size_t t = 0; t < length; ++t) {
     Vec energy{};
-    for_tanh<Fit>(states + t * stride, 0, width, [&](size_t j, Vec n, Vec d) {
-      energy = multiply_add(n / d, load(weight + j), energy);
-    });
-    alpha[t] = sum(energy);
+    float rest = 0;
+    const float* state = states + t * stride;
+    if (tanh_states) {
+      for_tanh<Fit>(state, 0, width, [&](size_t j, Vec n, Vec d) {
+        energy = multiply_add(n / d, load(weight + j), energy);
+      });
+    } else {
+      size_t j = 0;
+      for (; j + kLanes <= width; j += kLanes) {
+        energy = multiply_add(load(state + j), load(weight + j), energy);
+      }
+      for (; j < width; ++j) rest += state[j] * weight[j];
+    }
+    alpha[t] = sum(energy) + rest;
     most = alpha[t] > most ? alpha[t] : most;
   }
   for_powers<Fit>(
@@ -40,6 +51,7 @@ template <typename Fit>
     }
     store(pooled + j, mean);
   }
+  if (!tanh_pooled) return;
   for_tanh<Fit>(pooled, 0, width, [&](size_t j, Vec n, Vec d) { store(pooled + j, n / d); });
 }
 

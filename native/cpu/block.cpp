@@ -138,7 +138,8 @@ void BlockRunner::attend() {
   for (size_t r = 0; r < count_; ++r) {
     const Row& row = rows_[r];
     network_.activations.attend(states_.token(row.in_block), row.length, states_.stride,
-                                network_.layers.back().width, network_.attention.data(), alpha,
+                                network_.layers.back().width, network_.attention.data(),
+                                network_.tanh.states, network_.tanh.pooled, alpha,
                                 pooled_.token(r));
     if (batch_->attention) std::copy_n(alpha, row.length, batch_->attention + row.in_batch);
   }

@@ -67,9 +67,10 @@ struct Activations {
   void (*gru)(const Step& step);
 
   // alpha = softmax(weight . tanh(states)) and pooled = tanh(alpha . states), over one sequence.
-  // `weight` is padded with zeros.
+  // Either tanh may be left out. `weight` is padded with zeros.
   void (*attend)(const float* states, size_t length, size_t stride, size_t width,
-                 const float* weight, float* alpha, float* pooled);
+                 const float* weight, bool tanh_states, bool tanh_pooled, float* alpha,
+                 float* pooled);
 };
 
 struct Kernels {

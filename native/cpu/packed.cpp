@@ -93,6 +93,7 @@ PackedNetwork::PackedNetwork(const Network& network, const Kernels& kernels, boo
     }
   }
   if (network.attention.weight) attention.assign(network.attention.weight, layers.back().width);
+  tanh = network.tanh;
   if (network.linear.weight) linear.emplace(network.linear, kernels);
 }
 

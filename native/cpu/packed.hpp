@@ -40,6 +40,7 @@ struct PackedNetwork {
   Buffer embedding;  // Empty where the tables replace it.
   std::vector<PackedLayer> layers;
   Buffer attention;
+  AttentionTanh tanh;
   std::optional<Matrix> linear;
   size_t multiplies_per_token = 0;
 };

@@ -121,6 +121,8 @@ void Launches::finish(const Work& work) {
                                    .width = int(last.width),
                                    .appended = model_.append_input ? int(signature.input_size) : 0,
                                    .outputs = int(signature.output_size),
+                                   .tanh_states = model_.tanh.states,
+                                   .tanh_pooled = model_.tanh.pooled,
                                    .padded = int(batch.padded)});
 }
 

@@ -44,7 +44,8 @@ Model::Model(const Network& network, int index, bool use_half)
       half(use_half),
       cublas(device.driver_version),
       programs(device),
-      append_input(network.append_input) {
+      append_input(network.append_input),
+      tanh(network.tanh) {
   const Device::Current current(device);
   const Owned stream = device.make_stream();
   for (const Layer& layer : network.layers) {

@@ -43,6 +43,7 @@ struct Model : Engine {
   Buffer<float> embedding;  // Empty where the table replaces it.
   Buffer<float> attention, linear, linear_bias;
   bool append_input;
+  AttentionTanh tanh;
   Kernel embed, head;
 
  private:

@@ -93,7 +93,8 @@ Network parse(const Json& json, const Weights& weights) {
       json, "head",
       {{"attention", Head::attention}, {"final", Head::final_state}, {"steps", Head::steps}});
   if (signature.head == Head::attention) {
-    signature.attention = json.at("attention_output");
+    signature.attention = json.value("attention_output", "");
+    network.tanh = {json.value("tanh_states", true), json.value("tanh_pooled", true)};
     network.attention = weights.affine("attention", 1, width);
   }
   network.append_input = json.value("append_input", false);

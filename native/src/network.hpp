@@ -15,7 +15,7 @@ enum class Head { attention, final_state, steps };
 
 // What a caller sees of a network.
 struct Signature {
-  std::string input, output, attention;  // `attention` is empty unless the head has one.
+  std::string input, output, attention;  // `attention` is empty unless the head gives it.
   size_t vocabulary = 0;                 // 0 where the input is features.
   size_t input_size = 0, output_size = 0;
   Head head = Head::steps;
@@ -46,6 +46,11 @@ struct Layer : LayerShape {
   std::vector<Direction> directions;  // Forward, then backward.
 };
 
+// Where attention applies tanh: to the states that it scores, and to their weighted mean.
+struct AttentionTanh {
+  bool states = true, pooled = true;
+};
+
 // Borrows the weights that it was parsed from.
 struct Network {
   Signature signature;
@@ -53,6 +58,7 @@ struct Network {
   std::vector<Layer> layers;
   bool append_input = false;
   Affine attention, linear;  // Null weights where absent.
+  AttentionTanh tanh;
 };
 
 Network parse_network(const char* description, std::span<const rnnx_tensor> weights);

@@ -71,7 +71,7 @@ class Rectangles:
         return _Extents({axis: int(lengths[rows].max()) for axis, lengths in self._axes.items()})
 
     def fill(self, rows: Array, arrays: Sequence[Array]) -> None:
-        """Writes the graph's inputs. Spare rows repeat the last, which the graph is sure to take."""
+        """Writes the graph's inputs. Spare rows repeat the last, which it is sure to take."""
         specs = self._manifest.inputs
         views = [spec.rows_first(array) for spec, array in zip(specs, arrays, strict=True)]
         if spare := len(views[0]) - len(rows):

@@ -1,7 +1,8 @@
 """`run_padded` for inputs that are on the GPU already.
 
 A built-in model's input, in the graph's own type and layout, is read where it lies. Any other goes
-by way of the host, which has the checks and conversions. Outputs are left where the sequence came from.
+by way of the host, which has the checks and conversions. Outputs are left where the sequence
+came from.
 """
 
 import abc

@@ -67,6 +67,7 @@ struct HeadArguments {
   int* faults;    // For each row, whether its input is out of range; null if the host has checked.
   float largest;  // Of a feature.
   int vocabulary, input_size, hidden, directions, sum, width, appended, outputs;
+  int tanh_states, tanh_pooled;
   int padded;  // The steps that each row has room for, or 0.
 };
 

@@ -74,7 +74,8 @@ __device__ void attend(const HeadArguments& a, Row row, float* pooled) {
     float energy = 0;
 #pragma unroll 4
     for (int j = threadIdx.x % 32; j < a.width; j += 32) {
-      energy += tanhf(merged(a, row.start + t, row.start + t, j)) * a.attention[j];
+      const float state = merged(a, row.start + t, row.start + t, j);
+      energy += (a.tanh_states ? tanhf(state) : state) * a.attention[j];
     }
     energy = over_warp(energy, Add());
     if (threadIdx.x % 32 == 0) alpha[t] = energy;
@@ -102,7 +103,7 @@ __device__ void attend(const HeadArguments& a, Row row, float* pooled) {
         run += alpha[t] * merged(a, row.start + t, row.start + t, j);
       mean += run;
     }
-    pooled[j] = tanhf(mean);
+    pooled[j] = a.tanh_pooled ? tanhf(mean) : mean;
   }
 }
 
