@@ -43,7 +43,7 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rnnx needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/.rnnx: pyproject.toml constraints.txt CMakeLists.txt native/CMakeLists.txt $(NATIVE) | $(BIN)/pip
+.venv/.rnnx: pyproject.toml constraints.txt CMakeLists.txt native/CMakeLists.txt $(wildcard native/cmake/*) $(NATIVE) | $(BIN)/pip
 	@echo 'Installing rnnx into .venv; the first time takes a few minutes.'
 	$(PIP) --editable '.[trt-rtx]'
 	@touch $@

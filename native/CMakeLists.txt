@@ -6,21 +6,33 @@ add_compile_options(-Wall -Wextra $<$<BOOL:${RNNX_WERROR}>:-Werror>)
 
 find_package(Threads REQUIRED)
 # A wheel's build has its requirements' site-packages on the prefix path.
-find_path(RNNX_JSON_INCLUDE nlohmann/json.hpp PATH_SUFFIXES nlohmann_json/include NO_CACHE REQUIRED)
+find_path(RNNX_JSON_INCLUDE nlohmann/json.hpp PATH_SUFFIXES nlohmann_json/include NO_CACHE)
+if(NOT RNNX_JSON_INCLUDE)
+  message(FATAL_ERROR "rnnx needs the headers of JSON for Modern C++. Install nlohmann-json3-dev "
+                      "(Debian, Ubuntu) or json-devel (Fedora), or add them to CMAKE_PREFIX_PATH.")
+endif()
 
 add_library(rnnx SHARED
-  src/api.cpp src/batch.cpp src/network.cpp
+  src/api.cpp src/bundle.cpp src/call.cpp src/check.cpp src/file.cpp src/json.cpp src/manifest.cpp
+  src/model.cpp src/network.cpp src/onnx.cpp src/safetensors.cpp src/sha256.cpp
+  adapters/fused.cpp
   cpu/block.cpp cpu/dispatch.cpp cpu/matrix.cpp cpu/packed.cpp cpu/recurrence.cpp cpu/session.cpp
   cpu/worker.cpp
   cuda/blas.cpp cuda/cache.cpp cuda/compiler.cpp cuda/device.cpp cuda/launches.cpp cuda/layout.cpp
   cuda/libraries.cpp cuda/model.cpp cuda/program.cpp cuda/session.cpp)
 include(cuda/sources.cmake)
-target_include_directories(rnnx PUBLIC include PRIVATE .)
+add_library(rnnx::rnnx ALIAS rnnx)
+# Every release that keeps rnnx.h's promises keeps this number.
+set_target_properties(rnnx PROPERTIES SOVERSION 1)
+set_property(SOURCE src/api.cpp PROPERTY COMPILE_DEFINITIONS RNNX_VERSION="${PROJECT_VERSION}")
+target_include_directories(rnnx PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE .)
 target_include_directories(rnnx SYSTEM PRIVATE ${RNNX_JSON_INCLUDE})
 target_link_libraries(rnnx PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(rnnx PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 endif()
+
+include(cmake/adapters.cmake)
 
 if(RNNX_EMULATED_X86)
   include(tests/x86.cmake)
@@ -48,8 +60,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   rnnx_kernels(avx512-vnni -mavx512f -mavx512bw -mfma -mavx512vnni)
 endif()
 
-install(TARGETS rnnx LIBRARY DESTINATION lib)
+include(cmake/install.cmake)
 
 if(RNNX_TESTS)
   add_subdirectory(tests)
+endif()
+if(RNNX_FUZZ)
+  add_subdirectory(fuzz)
 endif()

@@ -2,29 +2,27 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnx.runtime.errors import BundleError, Unavailable
+from rnnx.runtime.errors import Unavailable
 
 FORMAT_VERSION = 1
 PRECISIONS = ("fp32", "fp16", "int8")
 DTYPES = ("float32", "int32", "int64", "bool")
 
-_CHECKSUM = re.compile(rb'"checksum": "([0-9a-f]{64})"')
 _BLANK = "0" * 64
-# Export replaces only a folder whose manifest shows it to be a bundle.
-MANIFEST_REMEDY = "copy the bundle again, or export it to a new folder"
 
 Role = Literal["step", "row", "lengths", "mask", "state"]
 Steps = int | Mapping[str, int]  # A padded length: one for every time axis, or each one's.
 _Lengths = TypeVar("_Lengths", int, NDArray[np.int64])
+
+_Part = TypeVar("_Part", "TensorSpec", "Limits", "Padding", "Manifest")
 
 
 @dataclass(frozen=True)
@@ -159,59 +157,22 @@ class Manifest:
         return {first.axis: [s for s in steps if s.axis == first.axis] for first in steps}
 
     def encode(self) -> bytes:
-        fields = {"format_version": FORMAT_VERSION, "checksum": _BLANK, **asdict(self)}
-        blank = json.dumps(fields, indent=1, allow_nan=False).encode() + b"\n"
+        whole = {"format_version": FORMAT_VERSION, "checksum": _BLANK, **asdict(self)}
+        text = json.dumps(whole, indent=1, allow_nan=False, ensure_ascii=False)
+        blank = text.encode(errors="replace") + b"\n"  # A checkpoint's name may not be Unicode.
         return blank.replace(_BLANK.encode(), hashlib.sha256(blank).hexdigest().encode(), 1)
 
 
 def decode_manifest(data: bytes) -> Manifest:
-    try:
-        fields = json.loads(data)
-        version = fields.pop("format_version")
-        # Before the checksum, which a later format may compute in another way.
-        if version > FORMAT_VERSION:
-            raise BundleError(
-                f"manifest.json has format version {version}, newer than this rnnx reads "
-                f"({FORMAT_VERSION}); upgrade rnnx"
-            )
-        _verify_checksum(data)
-        del fields["checksum"]
-        for key in ("inputs", "outputs"):
-            fields[key] = [TensorSpec(**spec) for spec in fields[key]]
-        fields["limits"] = Limits(**fields["limits"])
-        fields["padding"] = Padding(**fields["padding"])
-        manifest = Manifest(**fields)
-        _check_supported(manifest)
-    except BundleError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise BundleError(
-            f"manifest.json is truncated or damaged ({type(error).__name__}: {error}); "
-            f"{MANIFEST_REMEDY}"
-        ) from error
-    return manifest
+    """Of one that the native library has checked."""
+    given = json.loads(data)
+    for key in ("inputs", "outputs"):
+        given[key] = [_from_fields(TensorSpec, spec) for spec in given[key]]
+    given["limits"] = _from_fields(Limits, given["limits"])
+    given["padding"] = _from_fields(Padding, {"pad_to": None} | given["padding"])
+    return _from_fields(Manifest, {"labels": None, "network": None} | given)
 
 
-def _verify_checksum(data: bytes) -> None:
-    stated = _CHECKSUM.search(data)
-    if stated is None or stated[1].decode() != (
-        hashlib.sha256(data.replace(stated[1], _BLANK.encode(), 1)).hexdigest()
-    ):
-        raise BundleError(
-            f"manifest.json was altered: its checksum does not match; {MANIFEST_REMEDY}"
-        )
-
-
-def _check_supported(manifest: Manifest) -> None:
-    """A later release may describe more than this one runs."""
-    specs = (*manifest.inputs, *manifest.outputs)
-    if (
-        not manifest.axes
-        or not all(spec.role in get_args(Role) and spec.dtype in DTYPES for spec in specs)
-        or any(spec.derived for spec in manifest.outputs)
-        or manifest.precision not in PRECISIONS
-    ):
-        raise BundleError(
-            "manifest.json describes inputs, outputs, padding or a precision that this rnnx "
-            "cannot run; upgrade rnnx"
-        )
+def _from_fields(kind: type[_Part], given: dict[str, Any]) -> _Part:
+    """A later release may add fields that this one can do without."""
+    return kind(**{each.name: given[each.name] for each in fields(kind) if each.name in given})

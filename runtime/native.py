@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from rnnx.runtime.batch import Array
-from rnnx.runtime.errors import EngineError, InputError, Unavailable
+from rnnx.runtime.errors import BundleError, EngineError, InputError, Unavailable
 
-DTYPES = {"float32": 1, "int32": 2}
-_ERRORS = {1: InputError, 3: Unavailable}  # By status.
+DTYPES = {"float32": 1, "int32": 2, "int64": 3, "bool": 4}
+_ERRORS = {1: InputError, 2: BundleError, 3: Unavailable}  # By status.
 _first_byte: Callable[[Any], Any] = ctypes.c_char.from_buffer
 
 
 class Tensor(ctypes.Structure):
+    """An `rnnx_input` or an `rnnx_output`."""
+
     _fields_ = (
         ("name", c_char_p),
         ("dtype", c_int32),
@@ -28,20 +30,33 @@ class Tensor(ctypes.Structure):
 class Options(ctypes.Structure):
     _fields_ = (
         ("struct_size", c_size_t),
-        ("threads", c_int32),
-        ("cpu_isa", c_char_p),
         ("engine", c_char_p),
-        ("precision", c_char_p),
+        ("plan", c_char_p),
+        ("cpu_isa", c_char_p),
+        ("threads", c_int32),
         ("device", c_int32),
     )
 
+    def __init__(self, **fields: bytes | int | None) -> None:
+        super().__init__(ctypes.sizeof(self), **fields)
+
+
+class ModelInfo(ctypes.Structure):
+    """Its first fields."""
+
+    _fields_ = tuple((name, c_char_p) for name in ("name", "precision", "engine", "target"))
+
 
 _BATCH = (c_void_p, c_int64, c_void_p, c_size_t, c_void_p, c_size_t)
+_NETWORK = (c_char_p, c_char_p, c_void_p, c_size_t)
 _SIGNATURES = {
     "rnnx_last_error": (c_char_p, ()),
-    "rnnx_model_create": (c_int32, (c_char_p, c_void_p, c_size_t, c_void_p, POINTER(c_void_p))),
+    "rnnx_bundle_open": (c_int32, (c_char_p, POINTER(c_void_p))),
+    "rnnx_bundle_file": (c_void_p, (c_void_p, c_char_p, POINTER(c_size_t))),
+    "rnnx_bundle_free": (None, (c_void_p,)),
+    "rnnx_model_create": (c_int32, (*_NETWORK, POINTER(Options), POINTER(c_void_p))),
+    "rnnx_model_get_info": (POINTER(ModelInfo), (c_void_p,)),
     "rnnx_model_free": (None, (c_void_p,)),
-    "rnnx_model_target": (c_char_p, (c_void_p,)),
     "rnnx_session_create": (c_int32, (c_void_p, POINTER(c_void_p))),
     "rnnx_session_free": (None, (c_void_p,)),
     "rnnx_session_run": (c_int32, _BATCH),
@@ -54,7 +69,7 @@ _SIGNATURES = {
 def library() -> ctypes.CDLL:
     # In an editable install the package has two folders, and the library is in the other one.
     folders = __import__("rnnx").__path__
-    found = [path for folder in folders for path in Path(folder).glob("lib/librnnx.*")]
+    found = [path for folder in folders for path in Path(folder).glob("lib/librnnx*.1*")]
     if not found:
         raise EngineError("the rnnx library is not built; install the package with pip")
     try:

@@ -31,15 +31,21 @@ def test_the_public_names_are_these(package, names):
 def test_the_library_exports_only_the_c_interface():
     listing = subprocess.check_output(["nm", "-D", "--defined-only", native.library()._name])
     assert sorted(line.split()[-1] for line in listing.decode().splitlines()) == [
+        "rnnx_bundle_file",
+        "rnnx_bundle_free",
+        "rnnx_bundle_open",
         "rnnx_last_error",
         "rnnx_model_create",
         "rnnx_model_free",
-        "rnnx_model_target",
+        "rnnx_model_get_info",
+        "rnnx_model_open",
         "rnnx_session_create",
         "rnnx_session_enqueue",
         "rnnx_session_free",
+        "rnnx_session_output_sizes",
         "rnnx_session_run",
         "rnnx_session_wait",
+        "rnnx_version",
     ]
 
 

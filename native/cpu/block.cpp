@@ -13,6 +13,38 @@ void merge(const float* backward, const LayerShape& layer, float* both) {
 
 }  // namespace
 
+// A direction writes whole vectors. The backward one overwrites the forward one's excess, and its
+// own needs room.
+size_t BlockRunner::state_stride(size_t index) const {
+  const PackedLayer& layer = network_.layers[index];
+  const bool last = index + 1 == network_.layers.size();
+  const size_t appended = last && network_.append_input ? network_.signature.input_size : 0;
+  return round_up(layer.width - layer.hidden + round_up(layer.hidden) + appended);
+}
+
+void BlockRunner::reserve(size_t rows, size_t tokens, size_t longest, bool paired) {
+  for (size_t index = 0; index < network_.layers.size(); ++index) {
+    const PackedLayer& layer = network_.layers[index];
+    states_.buffer.reserve(tokens * state_stride(index));
+    if (network_.layers.size() > 1) below_.buffer.reserve(tokens * state_stride(index));
+    const size_t passes = paired ? layer.directions.size() : 1;
+    if (passes == 2) backward_.buffer.reserve(tokens * round_up(layer.hidden));
+    const PackedDirection& weights = layer.directions[0];
+    for (Pass& pass : std::span(passes_, passes)) {
+      pass.recurrence.reserve(layer, rows);
+      if (weights.table.data()) continue;
+      pass.projected.reserve(kChunk * weights.input.stride());
+      pass.room.reserve(weights.input.room(kChunk));
+    }
+  }
+  pooled_.stride = round_up(network_.layers.back().width);
+  pooled_.buffer.reserve(rows * pooled_.stride);
+  const Head head = network_.signature.head;
+  if (head == Head::attention) alpha_.reserve(longest);
+  const size_t written = head == Head::steps ? std::min(tokens, kChunk) : rows;
+  if (network_.linear) scores_.reserve(written * network_.linear->stride());
+}
+
 void BlockRunner::run(const Batch& batch, std::span<const size_t> rows, Worker* partner) {
   batch_ = &batch;
   count_ = tokens_ = 0;
@@ -20,8 +52,6 @@ void BlockRunner::run(const Batch& batch, std::span<const size_t> rows, Worker* 
     rows_[count_++] = {index, batch.length(index), size_t(batch.offsets[index]), tokens_};
     tokens_ += batch.length(index);
   }
-  pooled_.stride = round_up(network_.layers.back().width);
-  pooled_.buffer.reserve(count_ * pooled_.stride);
 
   for (size_t layer = 0; layer < network_.layers.size(); ++layer) run_layer(layer, partner);
 
@@ -42,11 +72,7 @@ void BlockRunner::run_layer(size_t index, Worker* partner) {
   const PackedLayer& layer = network_.layers[index];
   const bool last = index + 1 == network_.layers.size();
   if (index) std::swap(below_, states_);
-  // A direction writes whole vectors. The backward one overwrites the forward one's excess, and
-  // its own needs room.
-  const size_t appended = last && network_.append_input ? network_.signature.input_size : 0;
-  states_.stride = round_up(layer.width - layer.hidden + round_up(layer.hidden) + appended);
-  states_.buffer.reserve(tokens_ * states_.stride);
+  states_.stride = state_stride(index);
   const bool keep_final = last && network_.signature.head == Head::final_state;
   const Target targets[] = {{states_, 0, false},
                             {states_, layer.sum ? 0 : layer.hidden, layer.sum}};
@@ -59,7 +85,6 @@ void BlockRunner::run_layer(size_t index, Worker* partner) {
     return;
   }
   backward_.stride = round_up(layer.hidden);
-  backward_.buffer.reserve(tokens_ * backward_.stride);
   partner->share([&] { run_direction(index, true, passes_[1], {backward_, 0, false}); },
                  [&] { run_direction(index, false, passes_[0], targets[0]); });
   for (size_t d = 0; keep_final && d < 2; ++d) keep_final_states(d, passes_[d].recurrence);
@@ -110,9 +135,9 @@ size_t BlockRunner::prepare_gates(size_t index, bool backward, Pass& pass, size_
     }
   }
   if (!table) {
-    float* projected = pass.projected.reserve(kChunk * stride);
+    float* projected = pass.projected.data();
     Product product{pass.input_gates.data(), count, projected, 0, weights.input.depth()};
-    product.room = pass.room.reserve(weights.input.room(kChunk));
+    product.room = pass.room.data();
     share_slices(network_.layers[index], pass.partner, [&](size_t slice, size_t end) {
       for (; slice < end; ++slice) weights.input.multiply(slice, product);
     });
@@ -134,7 +159,7 @@ void BlockRunner::keep_final_states(bool backward, const Recurrence& recurrence)
 }
 
 void BlockRunner::attend() {
-  float* alpha = alpha_.reserve(rows_[0].length);
+  float* alpha = alpha_.data();
   for (size_t r = 0; r < count_; ++r) {
     const Row& row = rows_[r];
     network_.activations.attend(states_.token(row.in_block), row.length, states_.stride,
@@ -168,7 +193,7 @@ void BlockRunner::write_steps() {
 // To the caller's memory, through the linear layer if there is one.
 void BlockRunner::write(const float* const* sources, float* const* targets, size_t count) {
   const std::optional<Matrix>& linear = network_.linear;
-  if (linear) linear->multiply(sources, count, scores_.reserve(count * linear->stride()));
+  if (linear) linear->multiply(sources, count, scores_.data());
   for (size_t i = 0; i < count; ++i) {
     std::copy_n(linear ? scores_.data() + i * linear->stride() : sources[i],
                 network_.signature.output_size, targets[i]);

@@ -18,6 +18,9 @@ class BlockRunner {
  public:
   explicit BlockRunner(const PackedNetwork& network) : network_(network) {}
 
+  // For any block within these sizes, so that `run` does not allocate.
+  void reserve(size_t rows, size_t tokens, size_t longest, bool paired);
+
   // `rows` indexes the batch: at most kBlockRows of them, longest first. A `partner` takes the
   // backward direction, or half of each step.
   void run(const Batch& batch, std::span<const size_t> rows, Worker* partner);
@@ -59,6 +62,7 @@ class BlockRunner {
     bool add;
   };
 
+  size_t state_stride(size_t layer) const;
   void run_layer(size_t layer, Worker* partner);
   void run_direction(size_t layer, bool backward, Pass& pass, Target target);
   size_t prepare_gates(size_t layer, bool backward, Pass& pass, size_t step, size_t live);

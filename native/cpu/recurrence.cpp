@@ -2,6 +2,16 @@
 
 namespace rnnx::cpu {
 
+void Recurrence::reserve(const PackedLayer& layer, size_t rows) {
+  const Matrix& recurrent = layer.directions[0].recurrent;
+  const size_t stride = round_up(layer.hidden);
+  gates_.reserve(std::max(rows, size_t{2}) * recurrent.stride());
+  room_.reserve(recurrent.room(rows));
+  scratch_.reserve(kCellRows * kScratchPerUnit * stride);
+  cells_.reserve(rows * stride);
+  states_.reserve(2 * rows * stride);
+}
+
 void Recurrence::start(const Activations& activations, const PackedLayer& layer, bool backward,
                        size_t rows) {
   cell_ = layer.cell == Cell::lstm ? activations.lstm : activations.gru;
@@ -10,11 +20,8 @@ void Recurrence::start(const Activations& activations, const PackedLayer& layer,
   steps_ = 0;
   carried_ = false;
   stride_ = round_up(layer.hidden);
-  gates_.reserve(std::max(rows, size_t{2}) * weights_->recurrent.stride());
-  room_.reserve(weights_->recurrent.room(rows));
-  scratch_.reserve(kCellRows * kScratchPerUnit * stride_);
-  std::fill_n(cells_.reserve(rows * stride_), rows * stride_, 0.0f);
-  float* states = states_.reserve(2 * rows * stride_);
+  std::fill_n(cells_.data(), rows * stride_, 0.0f);
+  float* states = states_.data();
   for (size_t r = 0; r < rows; ++r) {
     h_[0][r] = states + r * stride_;
     h_[1][r] = states + (rows + r) * stride_;

@@ -29,6 +29,9 @@ void share_slices(const PackedLayer& layer, Worker* partner, Visit visit) {
 
 class Recurrence {
  public:
+  void reserve(const PackedLayer& layer, size_t rows);
+
+  // For no more rows than were reserved.
   void start(const Activations& activations, const PackedLayer& layer, bool backward, size_t rows);
 
   // The caller fills in the rows, their inputs and their outputs. Rows may only drop out.

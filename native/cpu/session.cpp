@@ -24,6 +24,7 @@ void Session::plan(const Batch& batch, size_t teams) {
 
   const size_t most_tokens = std::min(kBlockTokens, batch.tokens() / teams + 1);
   blocks_.clear();
+  blocks_.reserve(batch.rows);
   for (size_t end = 0; end < batch.rows;) {
     // Even blocks: a last one of a few rows would fetch the weights for little.
     const size_t start = end, left = batch.rows - start;
@@ -32,6 +33,18 @@ void Session::plan(const Batch& batch, size_t teams) {
       tokens += batch.length(order_[end]);
     }
     blocks_.emplace_back(&order_[start], end - start);
+  }
+}
+
+// Which team gets which block is down to chance, so each is made ready for any. Then a batch
+// that has run once never allocates again.
+void Session::prepare(const Batch& batch, size_t teams, bool paired) {
+  const size_t rows = std::min(batch.rows, kBlockRows), longest = batch.length(order_[0]);
+  size_t tokens = 0;
+  for (size_t r = 0; r < rows; ++r) tokens += batch.length(order_[r]);
+  for (size_t i = 0; i < teams; ++i) {
+    teams_[i].runner.reserve(rows, std::min(tokens, kBlockTokens + longest), longest, paired);
+    if (paired) teams_[i].partner.start();
   }
 }
 
@@ -49,6 +62,7 @@ void Session::run(const Batch& batch) {
   plan(batch, teams);
   teams = std::min(teams, blocks_.size());
   while (teams_.size() < teams) teams_.emplace_back(network_);
+  prepare(batch, teams, paired);
   next_block_ = 0;
   [[maybe_unused]] const FlushDenormals flush;
   work(batch, 0, teams, paired);

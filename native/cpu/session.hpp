@@ -25,6 +25,7 @@ class Session : public rnnx::Session {
   };
 
   void plan(const Batch& batch, size_t teams);
+  void prepare(const Batch& batch, size_t teams, bool paired);
   void work(const Batch& batch, size_t first, size_t end, bool paired);
 
   const PackedNetwork& network_;

@@ -86,16 +86,22 @@ void Worker::forget_if_forked() {
   if (thread_ && process_ != getpid()) static_cast<void>(thread_.release());
 }
 
-void Worker::run(Job theirs, Job ours, bool more) {
+bool Worker::start() {
   forget_if_forked();
-  if (!thread_) {
-    try {
-      thread_ = std::make_unique<Thread>();
-      process_ = getpid();
-    } catch (const std::system_error&) {  // The process may start no more.
-      ours.call(ours.closure);
-      return theirs.call(theirs.closure);
-    }
+  if (thread_) return true;
+  try {
+    thread_ = std::make_unique<Thread>();
+  } catch (const std::system_error&) {
+    return false;
+  }
+  process_ = getpid();
+  return true;
+}
+
+void Worker::run(Job theirs, Job ours, bool more) {
+  if (!start()) {
+    ours.call(ours.closure);
+    return theirs.call(theirs.closure);
   }
   thread_->job = theirs;
   thread_->more = more;

@@ -12,6 +12,9 @@ class Worker {
   Worker();
   ~Worker();
 
+  // Ahead of the first job. False if the process may start no more threads.
+  bool start();
+
   // Calls `theirs` on this worker's thread and `ours` on the caller's, and returns when both have.
   // If the worker is not there in time, or cannot be started, the caller does both.
   //

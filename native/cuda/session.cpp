@@ -126,7 +126,8 @@ void GpuSession::wait() {
     fail(RNNX_INVALID_ARGUMENT, "row ", row, ": a token id is outside the vocabulary (0 to ",
          words - 1, ")");
   }
-  refuse_features(model_.signature, row);
+  fail(RNNX_INVALID_ARGUMENT, "row ", row, ": a step holds NaN, infinity or a value past ",
+       model_.signature.largest);
 }
 
 }  // namespace rnnx::cuda

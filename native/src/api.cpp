@@ -4,26 +4,35 @@
 #include <cstring>
 #include <memory>
 
-#include "cpu/session.hpp"
-#include "cuda/model.hpp"
 #include "rnnx/rnnx.h"
-#include "src/error.hpp"
+#include "src/model.hpp"
+
+struct rnnx_bundle : rnnx::Bundle {
+  using Bundle::Bundle;
+};
 
 struct rnnx_model {
-  std::shared_ptr<const rnnx::Engine> engine;
+  std::shared_ptr<const rnnx::Model> model;
 };
 
 struct rnnx_session {
-  std::shared_ptr<const rnnx::Engine> engine;
-  std::unique_ptr<rnnx::Session> session;
+  std::shared_ptr<const rnnx::Model> model;
+  rnnx::Call call;
+  std::unique_ptr<rnnx::Runner> runner;
 };
 
 namespace {
+
+constexpr int32_t kMostThreads = 1024;
 
 thread_local char last_error[2048];
 
 rnnx_status report(rnnx_status status, const char* message) noexcept {
   std::snprintf(last_error, sizeof last_error, "%s", message);
+  // It may quote a stranger's bundle, and end up on a terminal.
+  for (char* c = last_error; *c; ++c) {
+    if (uint8_t(*c) < ' ' && *c != '\n') *c = '?';
+  }
   return status;
 }
 
@@ -38,112 +47,141 @@ rnnx_status guarded(Body body) noexcept {
     return report(RNNX_OUT_OF_MEMORY, "out of memory; use a smaller batch or fewer threads");
   } catch (const std::exception& error) {
     return report(RNNX_INTERNAL, error.what());
+  } catch (...) {
+    return report(RNNX_INTERNAL, "the engine failed, and gave no reason");
   }
 }
 
-void require(bool present, const char* name) {
-  if (!present) rnnx::fail(RNNX_INVALID_ARGUMENT, name, " must not be NULL");
+template <typename T>
+T* required(T* pointer, const char* name) {
+  if (!pointer) rnnx::fail(RNNX_INVALID_ARGUMENT, name, " must not be NULL");
+  return pointer;
 }
 
-// Fields that an older caller's struct lacks stay zero.
+template <typename T>
+std::span<T> several(T* first, size_t count, const char* name) {
+  return {count ? required(first, name) : first, count};
+}
+
 rnnx_options read_options(const rnnx_options* given) {
+  constexpr size_t kFirstRelease = offsetof(rnnx_options, device) + sizeof(int32_t), kMost = 4096;
   rnnx_options options{};
-  if (!given) return options;
-  if (given->struct_size < sizeof given->struct_size) {
-    rnnx::fail(RNNX_INVALID_ARGUMENT, "set options.struct_size to sizeof(rnnx_options)");
+  if (given) {
+    const size_t size = given->struct_size;
+    if (size < kFirstRelease || size > kMost) {
+      rnnx::fail(RNNX_INVALID_ARGUMENT, "set options.struct_size to sizeof(rnnx_options)");
+    }
+    // Fields that an older caller lacks stay zero, and those that a newer one adds must be.
+    const char* bytes = reinterpret_cast<const char*>(given);
+    const size_t known = std::min(size, sizeof options);
+    std::memcpy(&options, given, known);
+    if (std::any_of(bytes + known, bytes + size, [](char byte) { return byte; })) {
+      rnnx::fail(RNNX_INVALID_ARGUMENT, "an option is newer than this library; upgrade rnnx");
+    }
   }
-  std::memcpy(&options, given, std::min(given->struct_size, sizeof options));
-  if (options.threads < 0) rnnx::fail(RNNX_INVALID_ARGUMENT, "threads must not be negative");
+  if (options.threads < 0 || options.threads > kMostThreads) {
+    rnnx::fail(RNNX_INVALID_ARGUMENT, "threads must be from 0 to ", kMostThreads);
+  }
+  options.threads = std::max(options.threads, 1);
   return options;
-}
-
-std::shared_ptr<const rnnx::Engine> open_engine(rnnx::Network network,
-                                                const rnnx_options& options) {
-  constexpr float kLargestHalf = 65504;
-  const std::string_view engine = options.engine ? options.engine : "cpu";
-  const std::string_view precision = options.precision ? options.precision : "fp32";
-  const bool half = precision == "fp16", int8 = precision == "int8";
-  if (!half && !int8 && precision != "fp32") {
-    rnnx::fail(RNNX_INVALID_ARGUMENT, "there is no precision '", precision,
-               "'; choose fp32, fp16 or int8");
-  }
-  if (half) network.signature.largest = kLargestHalf;
-  if (engine == "cuda" && int8)
-    rnnx::fail(RNNX_INVALID_ARGUMENT, "only the engine 'cpu' runs int8");
-  if (engine == "cuda") return std::make_shared<rnnx::cuda::Model>(network, options.device, half);
-  if (engine != "cpu") {
-    rnnx::fail(RNNX_INVALID_ARGUMENT, "there is no engine '", engine, "'; choose cpu or cuda");
-  }
-  return std::make_shared<rnnx::cpu::Model>(network, rnnx::cpu::choose_kernels(options.cpu_isa),
-                                            int8, size_t(std::max(options.threads, 1)));
-}
-
-rnnx::Batch bind(const rnnx_session* session, int64_t rows, const rnnx_tensor* inputs,
-                 size_t input_count, const rnnx_tensor* outputs, size_t output_count,
-                 int64_t padded) {
-  require(session, "session");
-  require(inputs, "inputs");
-  require(outputs || !output_count, "outputs");
-  return rnnx::bind_batch(session->engine->signature, rows, {inputs, input_count},
-                          {outputs, output_count}, padded);
 }
 
 }  // namespace
 
+const char* rnnx_version(void) { return RNNX_VERSION; }
+
 const char* rnnx_last_error(void) { return last_error; }
 
-rnnx_status rnnx_model_create(const char* description, const rnnx_tensor* weights,
-                              size_t weight_count, const rnnx_options* given, rnnx_model** model) {
+rnnx_status rnnx_model_open(const char* folder, const rnnx_options* given, rnnx_model** model) {
   return guarded([&] {
-    require(model, "model");
-    *model = nullptr;
-    require(description, "description");
-    require(weights, "weights");
+    *required(model, "model") = nullptr;
     const rnnx_options options = read_options(given);
     *model = new rnnx_model{
-        open_engine(rnnx::parse_network(description, {weights, weight_count}), options)};
+        std::make_shared<rnnx::Model>(rnnx::Bundle(required(folder, "folder")), options)};
   });
+}
+
+rnnx_status rnnx_model_create(const char* description, const char* precision,
+                              const rnnx_input* weights, size_t weight_count,
+                              const rnnx_options* options, rnnx_model** model) {
+  return guarded([&] {
+    *required(model, "model") = nullptr;
+    *model = new rnnx_model{std::make_shared<rnnx::Model>(
+        required(description, "description"), precision ? precision : "fp32",
+        several(weights, weight_count, "weights"), read_options(options))};
+  });
+}
+
+const rnnx_model_info* rnnx_model_get_info(const rnnx_model* model) {
+  return model ? &model->model->info : nullptr;
 }
 
 void rnnx_model_free(rnnx_model* model) { delete model; }
 
-const char* rnnx_model_target(const rnnx_model* model) {
-  return model ? model->engine->target.c_str() : "";
-}
-
 rnnx_status rnnx_session_create(const rnnx_model* model, rnnx_session** session) {
   return guarded([&] {
-    require(session, "session");
-    *session = nullptr;
-    require(model, "model");
-    *session = new rnnx_session{model->engine, model->engine->open_session()};
+    *required(session, "session") = nullptr;
+    const auto& shared = required(model, "model")->model;
+    *session = new rnnx_session{shared, rnnx::Call(shared->manifest), shared->adapter->runner()};
   });
 }
 
 void rnnx_session_free(rnnx_session* session) { delete session; }
 
-rnnx_status rnnx_session_run(rnnx_session* session, int64_t rows, const rnnx_tensor* inputs,
-                             size_t input_count, const rnnx_tensor* outputs, size_t output_count) {
+rnnx_status rnnx_session_output_sizes(rnnx_session* session, int64_t rows, const rnnx_input* inputs,
+                                      size_t input_count, rnnx_output* outputs,
+                                      size_t output_count) {
   return guarded([&] {
-    const rnnx::Batch batch = bind(session, rows, inputs, input_count, outputs, output_count, 0);
-    rnnx::check_values(session->engine->signature, batch);
-    session->session->run(batch);
+    rnnx::Call& call = required(session, "session")->call;
+    call.bind_lengths(rows, several(inputs, input_count, "inputs"));
+    call.size_outputs(several(outputs, output_count, "outputs"));
+    call.write_offsets({outputs, output_count});
   });
 }
 
-rnnx_status rnnx_session_enqueue(rnnx_session* session, int64_t rows, const rnnx_tensor* inputs,
-                                 size_t input_count, const rnnx_tensor* outputs,
+rnnx_status rnnx_session_run(rnnx_session* session, int64_t rows, const rnnx_input* inputs,
+                             size_t input_count, const rnnx_output* outputs, size_t output_count) {
+  return guarded([&] {
+    rnnx::Call& call = required(session, "session")->call;
+    call.bind_inputs(rows, several(inputs, input_count, "inputs"));
+    call.bind_outputs(several(outputs, output_count, "outputs"));
+    call.check_values();
+    session->runner->run(call);
+    call.write_offsets({outputs, output_count});
+  });
+}
+
+rnnx_status rnnx_session_enqueue(rnnx_session* session, int64_t rows, const rnnx_input* inputs,
+                                 size_t input_count, const rnnx_output* outputs,
                                  size_t output_count, int64_t padded_length, void* stream) {
   return guarded([&] {
-    const rnnx::Batch batch =
-        bind(session, rows, inputs, input_count, outputs, output_count, padded_length);
-    session->session->enqueue(batch, stream);
+    rnnx::Call& call = required(session, "session")->call;
+    call.bind_inputs(rows, several(inputs, input_count, "inputs"), padded_length);
+    call.bind_outputs(several(outputs, output_count, "outputs"));
+    session->runner->enqueue(call, stream);
+    call.write_offsets({outputs, output_count});
   });
 }
 
 rnnx_status rnnx_session_wait(rnnx_session* session) {
+  return guarded([&] { required(session, "session")->runner->wait(); });
+}
+
+rnnx_status rnnx_bundle_open(const char* folder, rnnx_bundle** bundle) {
   return guarded([&] {
-    require(session, "session");
-    session->session->wait();
+    *required(bundle, "bundle") = nullptr;
+    *bundle = new rnnx_bundle(required(folder, "folder"));
   });
 }
+
+const void* rnnx_bundle_file(const rnnx_bundle* bundle, const char* name, size_t* size) {
+  std::string_view bytes;
+  if (bundle && name) {
+    const auto found = bundle->files.find(std::string_view(name));
+    if (found != bundle->files.end()) bytes = found->second;
+  }
+  if (size) *size = bytes.size();
+  return bytes.data();
+}
+
+void rnnx_bundle_free(rnnx_bundle* bundle) { delete bundle; }

@@ -1,4 +1,4 @@
-// A caller's tensors, checked against a network. Code behind this trusts them.
+// A batch as the fused kernels take it. It has been checked, and they trust it.
 #pragma once
 
 #include <cstdint>
@@ -22,14 +22,5 @@ struct Batch {
   size_t length(size_t row) const { return size_t(offsets[row + 1] - offsets[row]); }
   size_t tokens() const { return size_t(offsets[rows]); }
 };
-
-// Reads no values, which may be on a GPU. Also fills in the outputs' offsets.
-Batch bind_batch(const Signature& signature, int64_t rows, std::span<const rnnx_tensor> inputs,
-                 std::span<const rnnx_tensor> outputs, int64_t padded = 0);
-
-// Of a batch in host memory.
-void check_values(const Signature& signature, const Batch& batch);
-
-[[noreturn]] void refuse_features(const Signature& signature, size_t row);
 
 }  // namespace rnnx

@@ -1,4 +1,4 @@
-// What the C interface needs of an engine.
+// What `cpu` and `cuda` have in common. fused.hpp makes an Adapter of either.
 #pragma once
 
 #include <memory>
@@ -9,6 +9,10 @@
 
 namespace rnnx {
 
+[[noreturn]] inline void refuse_device_memory() {
+  fail(RNNX_INVALID_ARGUMENT, "only the engine 'cuda' takes device memory; call rnnx_session_run");
+}
+
 // Serves one thread at a time, and does not outlive its engine.
 class Session {
  public:
@@ -17,10 +21,7 @@ class Session {
   virtual void run(const Batch& batch) = 0;
 
   // For a batch on a GPU, whose values nobody has checked yet.
-  virtual void enqueue(const Batch&, void* /* stream */) {
-    fail(RNNX_INVALID_ARGUMENT,
-         "only the engine 'cuda' takes device memory; call rnnx_session_run");
-  }
+  virtual void enqueue(const Batch&, void* /* stream */) { refuse_device_memory(); }
   virtual void wait() {}
 };
 

@@ -12,11 +12,27 @@ struct Error : std::runtime_error {
   rnnx_status status;
 };
 
+// A flaw inside a bundle's file. Whoever is reading the file adds its name and the remedy.
+struct Malformed : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+template <typename... Parts>
+std::string join(const Parts&... parts) {
+  std::ostringstream message;
+  message.imbue(std::locale::classic());
+  (message << ... << parts);
+  return message.str();
+}
+
 template <typename... Parts>
 [[noreturn]] void fail(rnnx_status status, const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  throw Error(status, message.str());
+  throw Error(status, join(parts...));
+}
+
+template <typename... Parts>
+[[noreturn]] void malformed(const Parts&... parts) {
+  throw Malformed(join(parts...));
 }
 
 }  // namespace rnnx

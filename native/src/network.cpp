@@ -32,7 +32,7 @@ T choice(const Json& object, const char* key,
 
 struct Weights {
   const float* optional(const std::string& name, size_t size) const {
-    for (const rnnx_tensor& tensor : tensors) {
+    for (const rnnx_input& tensor : tensors) {
       if (!tensor.name || name != tensor.name) continue;
       if (tensor.dtype != RNNX_FLOAT32 || !tensor.values || size_t(tensor.size) != size) {
         fail(RNNX_INVALID_MODEL, "weight '", name, "' must be ", size, " float32 values");
@@ -53,7 +53,7 @@ struct Weights {
             outputs, inputs};
   }
 
-  std::span<const rnnx_tensor> tensors;
+  std::span<const rnnx_input> tensors;
 };
 
 Layer parse_layer(const Json& json, const Weights& weights, size_t index, size_t inputs) {
@@ -114,7 +114,7 @@ Network parse(const Json& json, const Weights& weights) {
 
 }  // namespace
 
-Network parse_network(const char* description, std::span<const rnnx_tensor> weights) {
+Network parse_network(const char* description, std::span<const rnnx_input> weights) {
   try {
     return parse(Json::parse(description), Weights{weights});
   } catch (const Json::exception& error) {

@@ -61,6 +61,6 @@ struct Network {
   AttentionTanh tanh;
 };
 
-Network parse_network(const char* description, std::span<const rnnx_tensor> weights);
+Network parse_network(const char* description, std::span<const rnnx_input> weights);
 
 }  // namespace rnnx

@@ -26,16 +26,10 @@ void test_results(const Case& shape, const std::vector<const char*>& isas) {
     expect(own && other, isa + (" matches on " + network.description));
     rnnx_model_free(model);
 
-    rnnx_options options = on_cpu(isa, 3);
-    options.precision = "int8";
-    network.create(options, &model);
+    network.create(on_cpu(isa, 3), &model, "int8");
     expect(many.run_matches(model, 5e-2), isa + (" matches in int8 on " + network.description));
     rnnx_model_free(model);
   }
-}
-
-void expect_refusal(rnnx_status status, rnnx_status wanted, const char* cause) {
-  expect(status == wanted && std::strstr(rnnx_last_error(), cause), cause);
 }
 
 void test_refusals() {
@@ -49,21 +43,22 @@ void test_refusals() {
   float scores[6];
   const auto run = [&](std::vector<int32_t> ids, std::vector<int64_t> offsets, int64_t room = 6,
                        const char* name = "out") {
-    const rnnx_tensor in{"in", RNNX_INT32, ids.data(), int64_t(ids.size()), offsets.data()};
-    const rnnx_tensor out{name, RNNX_FLOAT32, scores, room, nullptr};
+    const rnnx_input in{"in", RNNX_INT32, ids.data(), int64_t(ids.size()), offsets.data()};
+    const rnnx_output out{name, RNNX_FLOAT32, scores, room, nullptr};
     return rnnx_session_run(session, int64_t(offsets.size() - 1), &in, 1, &out, 1);
   };
   expect_refusal(run({1, 10}, {0, 1, 2}), RNNX_INVALID_ARGUMENT, "row 1: token id 10");
   expect_refusal(run({-1, 1}, {0, 1, 2}), RNNX_INVALID_ARGUMENT, "row 0: token id -1");
   expect_refusal(run({1, 2}, {0, 2, 2}), RNNX_INVALID_ARGUMENT, "row 1: the sequence is empty");
-  expect_refusal(run({1, 2}, {0, 1, INT64_MAX}), RNNX_INVALID_ARGUMENT, "'in' needs");
+  expect_refusal(run({1, 2}, {0, 1, 3}), RNNX_INVALID_ARGUMENT, "'in' needs");
+  expect_refusal(run({1, 2}, {0, 1, INT64_MAX}), RNNX_INVALID_ARGUMENT, "row 1: its length");
   expect_refusal(run({1, 2}, {1, 2}), RNNX_INVALID_ARGUMENT, "offsets, from 0");
   expect_refusal(run({1, 2}, {0, 1, 2}, 5), RNNX_INVALID_ARGUMENT, "'out' needs 2 x 3");
   expect_refusal(run({1}, {0, 1}, 6, "other"), RNNX_INVALID_ARGUMENT, "no output 'other'");
   expect(!run({}, {0}) && !run({1, 2}, {0, 1, 2}), "runs on after refusals");
   int32_t id = 1;
   int64_t offsets[] = {0, 1};
-  const rnnx_tensor in{"in", RNNX_INT32, &id, 1, offsets};
+  const rnnx_input in{"in", RNNX_INT32, &id, 1, offsets};
   expect_refusal(rnnx_session_enqueue(session, 1, &in, 1, nullptr, 0, 0, nullptr),
                  RNNX_INVALID_ARGUMENT, "only the engine 'cuda'");
   rnnx_session_free(session);
@@ -72,10 +67,8 @@ void test_refusals() {
   options.engine = "tpu";
   expect_refusal(network.create(options, &model), RNNX_INVALID_ARGUMENT, "no engine 'tpu'");
   options.engine = "cuda";
-  options.precision = "int8";
-  expect_refusal(network.create(options, &model), RNNX_INVALID_ARGUMENT, "'cpu' runs int8");
-  options.precision = "fp4";
-  expect_refusal(network.create(options, &model), RNNX_INVALID_ARGUMENT, "no precision 'fp4'");
+  expect_refusal(network.create(options, &model, "int8"), RNNX_UNAVAILABLE, "cannot run int8");
+  expect_refusal(network.create({}, &model, "fp4"), RNNX_INVALID_ARGUMENT, "no precision 'fp4'");
   expect_refusal(rnnx_session_create(nullptr, &session), RNNX_INVALID_ARGUMENT, "model must not");
   expect_refusal(network.create(on_cpu("mmx"), &model), RNNX_UNAVAILABLE, "'mmx'");
   network.weights["linear.bias"].pop_back();
@@ -94,7 +87,7 @@ int main() {
     rnnx_model* model = nullptr;
     if (Network({"gru", "sum", "final", 1, 1, 1, 0, 0, false}).create(on_cpu(isa), &model))
       continue;
-    std::printf("instruction set: %s\n", rnnx_model_target(model));
+    std::printf("instruction set: %s\n", rnnx_model_get_info(model)->target);
     isas.push_back(isa);
     rnnx_model_free(model);
   }

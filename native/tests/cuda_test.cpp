@@ -16,15 +16,15 @@ void test_results(const Case& shape, bool half) {
   rnnx_options options{};
   options.engine = "cuda";
   options.device = kSmallGpu;
-  options.precision = half ? "fp16" : "fp32";
+  const char* precision = half ? "fp16" : "fp32";
   rnnx_model* model = nullptr;
-  expect(!network.create(options, &model), "creates " + network.description);
+  expect(!network.create(options, &model, precision), "creates " + network.description);
   const double tolerance = half ? 1e-2 : 1e-5;
   bool other = false;
   std::thread caller([&] { other = one.run_matches(model, tolerance); });
   const bool own = many.run_matches(model, tolerance);
   caller.join();
-  expect(own && other, options.precision + (" matches on " + network.description));
+  expect(own && other, precision + (" matches on " + network.description));
   rnnx_model_free(model);
 }
 

@@ -26,6 +26,10 @@ void expect(bool ok, const std::string& what) {
   if (!ok) std::printf("FAILED: %s (last error: %s)\n", what.c_str(), rnnx_last_error());
 }
 
+[[maybe_unused]] void expect_refusal(rnnx_status status, rnnx_status wanted, const char* cause) {
+  expect(status == wanted && std::strstr(rnnx_last_error(), cause), cause);
+}
+
 Floats noise(size_t size, float scale) {
   Floats values(size);
   for (float& value : values) value = std::uniform_real_distribution(-scale, scale)(random_bits);
@@ -81,13 +85,14 @@ struct Network : Case {
     weights[prefix + ".bias"] = noise(outputs, 0.5f);
   }
 
-  rnnx_status create(rnnx_options options, rnnx_model** model) {
-    std::vector<rnnx_tensor> tensors;
+  rnnx_status create(rnnx_options options, rnnx_model** model, const char* precision = nullptr) {
+    std::vector<rnnx_input> tensors;
     for (auto& [key, w] : weights) {
       tensors.push_back({key.c_str(), RNNX_FLOAT32, w.data(), int64_t(w.size()), nullptr});
     }
     options.struct_size = sizeof options;
-    return rnnx_model_create(description.c_str(), tensors.data(), tensors.size(), &options, model);
+    return rnnx_model_create(description.c_str(), precision, tensors.data(), tensors.size(),
+                             &options, model);
   }
 
   Doubles affine(const std::string& prefix, const Doubles& x) const {
@@ -184,7 +189,7 @@ struct Rows {
     }
   }
 
-  rnnx_tensor input() {
+  rnnx_input input() {
     if (ids.empty()) return {"in", RNNX_FLOAT32, x.data(), int64_t(x.size()), offsets.data()};
     return {"in", RNNX_INT32, ids.data(), int64_t(ids.size()), offsets.data()};
   }
@@ -192,8 +197,8 @@ struct Rows {
   bool run_matches(const rnnx_model* model, double tolerance = 1e-5) {
     Floats got(out.size()), got_alpha(alpha.size());
     std::vector<int64_t> got_offsets(offsets.size());
-    const rnnx_tensor in = input();
-    const rnnx_tensor outputs[] = {
+    const rnnx_input in = input();
+    const rnnx_output outputs[] = {
         {"out", RNNX_FLOAT32, got.data(), int64_t(got.size()), nullptr},
         {"alpha", RNNX_FLOAT32, got_alpha.data(), int64_t(alpha.size()), got_offsets.data()}};
     rnnx_session* session = nullptr;

@@ -28,14 +28,18 @@ def target_of(options: native.Options) -> str:
         for part in ("weight", "bias")
     }
     try:
-        return _Model(network, weights, options).target
+        return _Model(network, "fp32", weights, options).target
     except EngineError as error:
         raise Unavailable(str(error)) from error
 
 
 class _Model:
     def __init__(
-        self, network: dict[str, Any], weights: dict[str, Array], options: native.Options
+        self,
+        network: dict[str, Any],
+        precision: str,
+        weights: dict[str, Array],
+        options: native.Options,
     ) -> None:
         library = native.library()
         tensors = (native.Tensor * len(weights))(
@@ -46,24 +50,23 @@ class _Model:
                 for name, w in weights.items()
             )
         )
-        options.struct_size = ctypes.sizeof(options)
         description = json.dumps(network).encode()
         self.handle = ctypes.c_void_p()
         native.check(
             library.rnnx_model_create(
-                description, tensors, len(tensors), ctypes.byref(options), self.handle
+                description, precision.encode(), tensors, len(tensors), options, self.handle
             )
         )
         # Not at exit, when a daemon thread may still be inside a run.
         weakref.finalize(self, library.rnnx_model_free, self.handle).atexit = False
-        self.target: str = library.rnnx_model_target(self.handle).decode()
+        self.target: str = library.rnnx_model_get_info(self.handle).contents.target.decode()
 
 
 class FusedEngine(Engine):
     def __init__(self, bundle: Bundle, options: native.Options) -> None:
         self.manifest = bundle.manifest
-        options.precision = self.manifest.precision.encode()
-        self._model = _Model(self.manifest.network, bundle.tensors(WEIGHTS), options)
+        network, precision = self.manifest.description, self.manifest.precision
+        self._model = _Model(network, precision, bundle.tensors(WEIGHTS), options)
         self.target = self._model.target
         self._idle: list[Session] = []
 
@@ -144,5 +147,5 @@ class Session:
 
 def _structs(specs: list[TensorSpec]) -> ctypes.Array[native.Tensor]:
     return (native.Tensor * len(specs))(
-        *(native.Tensor(spec.name.encode(), native.DTYPES.get(spec.dtype, 0)) for spec in specs)
+        *(native.Tensor(spec.name.encode(), native.DTYPES[spec.dtype]) for spec in specs)
     )

@@ -32,9 +32,9 @@ def compiled(emulator, cache, tmp_path, monkeypatch):
             "recurrent.bias": 1,
         }
         weights = {f"layers.0.forward.{k}": np.zeros(gates * n, "f") for k, n in sizes.items()}
-        options = native.Options(engine=b"cuda", precision=precision.encode(), device=device)
+        options = native.Options(engine=b"cuda", device=device)
         weights["embedding"] = np.zeros(1, "f")
-        target = _Model(network | {"vocabulary": 1}, weights, options).target
+        target = _Model(network | {"vocabulary": 1}, precision, weights, options).target
         return target, [path.read_text() for path in cache.glob("*.log")]
 
     return compile_layer

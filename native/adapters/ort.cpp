@@ -1,0 +1,121 @@
+// The engine `ort`: ONNX Runtime on the CPU.
+#define ORT_API_MANUAL_INIT  // Or a library older than the headers would print, as this one loads.
+#include <onnxruntime_cxx_api.h>
+
+#include <cstdio>
+
+#include "adapters/rectangles.hpp"
+
+namespace rnnx::adapters {
+namespace {
+
+// Larger rectangles only add padding and leave the cache.
+constexpr size_t kMostRows = 32, kMostTokens = 8192;
+
+ONNXTensorElementDataType type_of(const Spec& spec) {
+  constexpr ONNXTensorElementDataType kTypes[] = {
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64, ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL};
+  return kTypes[spec.dtype - RNNX_FLOAT32];
+}
+
+std::vector<const char*> names_of(const std::vector<Spec>& specs) {
+  std::vector<const char*> names;
+  for (const Spec& spec : specs) names.push_back(spec.name.c_str());
+  return names;
+}
+
+// A process has one, which ONNX Runtime shares with the host. Errors come as exceptions.
+Ort::Env start() {
+  const char* version = OrtGetApiBase()->GetVersionString();
+  int major = 0, minor = 0;
+  if (std::sscanf(version, "%d.%d", &major, &minor) == 2 && major == 1 && minor < ORT_API_VERSION) {
+    fail(RNNX_UNAVAILABLE, "ONNX Runtime ", version, " is older than the headers that rnnx was ",
+         "built with; upgrade it to 1.", ORT_API_VERSION);
+  }
+  [[maybe_unused]] static const bool ready = (Ort::InitApi(), true);
+  const auto discard = [](void*, OrtLoggingLevel, const char*, const char*, const char*,
+                          const char*) noexcept {};
+  return Ort::Env(ORT_LOGGING_LEVEL_FATAL, "rnnx", discard, nullptr);
+}
+
+class OrtRunner : public Rectangles {
+ public:
+  OrtRunner(const Manifest& manifest, Ort::Session& session)
+      : Rectangles(manifest), session_(session), staged_(manifest.inputs.size()) {}
+
+ private:
+  bool takes(const Rectangle& rectangle) const override {
+    return rectangle.rows <= kMostRows &&
+           rectangle.rows * size_t(std::ranges::max(rectangle.steps)) <= kMostTokens;
+  }
+
+  std::byte* stage(size_t input, size_t bytes) override {
+    if (staged_[input].size() < bytes) staged_[input].resize(bytes);
+    return staged_[input].data();
+  }
+
+  void execute(const Rectangle& rectangle, std::span<const void*> outputs) override try {
+    inputs_.clear();
+    for (size_t i = 0; i < staged_.size(); ++i) {
+      const Spec& spec = manifest_.inputs[i];
+      const Shape shape(spec, rectangle);
+      inputs_.push_back(Ort::Value::CreateTensor(host_, staged_[i].data(), shape.bytes,
+                                                 shape.sizes.data(), shape.rank, type_of(spec)));
+    }
+    outputs_.clear();
+    while (outputs_.size() < outputs.size()) outputs_.emplace_back(nullptr);
+    session_.Run(Ort::RunOptions(nullptr), input_names_.data(), inputs_.data(), inputs_.size(),
+                 output_names_.data(), outputs_.data(), outputs_.size());
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const Spec& spec = manifest_.outputs[i];
+      const auto found = outputs_[i].GetTensorTypeAndShapeInfo();
+      if (found.GetElementType() != type_of(spec)) {
+        fail(RNNX_INTERNAL, "the graph's ", spec.name, " is not ", name_of(spec.dtype),
+             "; export the bundle again");
+      }
+      Shape(spec, rectangle).require(spec, found.GetShape());
+      outputs[i] = outputs_[i].GetTensorRawData();
+    }
+  } catch (const Ort::Exception& error) {
+    fail(RNNX_INTERNAL, "ONNX Runtime failed: ", error.what());
+  }
+
+  Ort::Session& session_;
+  const Ort::MemoryInfo host_ = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
+  const std::vector<const char*> input_names_ = names_of(manifest_.inputs);
+  const std::vector<const char*> output_names_ = names_of(manifest_.outputs);
+  std::vector<std::vector<std::byte>> staged_;
+  std::vector<Ort::Value> inputs_, outputs_;
+};
+
+class OrtAdapter : public Adapter {
+ public:
+  OrtAdapter(const Manifest& manifest, std::string_view graph, int threads) : manifest_(manifest) {
+    Ort::SessionOptions options;
+    options.SetIntraOpNumThreads(threads);
+    options.SetLogSeverityLevel(ORT_LOGGING_LEVEL_FATAL);
+    session_ = Ort::Session(environment_, graph.data(), graph.size(), options);
+    target = "ONNX Runtime " + Ort::GetVersionString();
+  }
+
+  std::unique_ptr<Runner> runner() const override {
+    return std::make_unique<OrtRunner>(manifest_, session_);
+  }
+
+ private:
+  const Manifest& manifest_;
+  const Ort::Env environment_ = start();
+  mutable Ort::Session session_{nullptr};  // Run is thread-safe.
+};
+
+}  // namespace
+
+std::unique_ptr<const Adapter> open_ort(const Manifest& manifest, const Bundle& bundle,
+                                        const rnnx_options& options) try {
+  return std::make_unique<OrtAdapter>(manifest, bundle.files.at(kGraph), options.threads);
+} catch (const Ort::Exception& error) {
+  fail(RNNX_INTERNAL, "ONNX Runtime cannot load the graph: ", error.what());
+}
+
+}  // namespace rnnx::adapters

@@ -1,0 +1,28 @@
+# The engines that run the graph. Their libraries are found through CMAKE_PREFIX_PATH.
+function(rnnx_adapter name include library)
+  string(TOUPPER ${name} option)
+  target_sources(rnnx PRIVATE adapters/${name}.cpp)
+  set_property(SOURCE src/model.cpp APPEND PROPERTY COMPILE_DEFINITIONS RNNX_${option})
+  target_include_directories(rnnx SYSTEM PRIVATE ${include})
+  target_link_libraries(rnnx PRIVATE ${library})
+  # The installed library goes on finding it there.
+  set_target_properties(rnnx PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+endfunction()
+
+if(RNNX_ORT OR RNNX_TRT)
+  target_sources(rnnx PRIVATE adapters/rectangles.cpp)
+endif()
+
+if(RNNX_ORT)
+  find_path(RNNX_ORT_INCLUDE onnxruntime_cxx_api.h
+            PATH_SUFFIXES onnxruntime onnxruntime/core/session REQUIRED)
+  find_library(RNNX_ORT_LIBRARY onnxruntime REQUIRED)
+  rnnx_adapter(ort "${RNNX_ORT_INCLUDE}" "${RNNX_ORT_LIBRARY}")
+endif()
+
+if(RNNX_TRT)
+  find_path(RNNX_TRT_INCLUDE NvInferRuntime.h REQUIRED)
+  find_path(RNNX_CUDA_INCLUDE cuda_runtime_api.h PATHS /usr/local/cuda/include REQUIRED)
+  find_library(RNNX_TRT_LIBRARY NAMES nvinfer tensorrt_rtx REQUIRED)
+  rnnx_adapter(trt "${RNNX_TRT_INCLUDE};${RNNX_CUDA_INCLUDE}" "${RNNX_TRT_LIBRARY}")
+endif()

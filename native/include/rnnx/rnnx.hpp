@@ -1,0 +1,194 @@
+// rnnx for C++17: owners of rnnx.h's handles, which throw rnnx::Error. Its threading rules hold.
+//
+//   rnnx::Model model("attbilstm.rnnx");
+//   rnnx::Session session(model);
+//   std::vector<int32_t> ids{4, 18, 9, 7, 2};
+//   std::vector<int64_t> offsets{0, 3, 5};
+//   rnnx::Outputs outputs = session.run(2, {{"ids", ids, offsets}});
+//   const float* scores = outputs["scores"].data<float>();
+#pragma once
+
+#include <initializer_list>
+#include <iterator>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "rnnx/rnnx.h"
+
+namespace rnnx {
+inline namespace v1 {
+
+class Error : public std::runtime_error {
+ public:
+  Error(rnnx_status code, const std::string& message) : runtime_error(message), status_(code) {}
+  rnnx_status status() const noexcept { return status_; }
+
+ private:
+  rnnx_status status_;
+};
+
+namespace detail {
+
+inline void check(rnnx_status status) {
+  if (status != RNNX_OK) throw Error(status, rnnx_last_error());
+}
+
+constexpr rnnx_dtype dtype_of(const float*) { return RNNX_FLOAT32; }
+constexpr rnnx_dtype dtype_of(const int32_t*) { return RNNX_INT32; }
+constexpr rnnx_dtype dtype_of(const int64_t*) { return RNNX_INT64; }
+constexpr rnnx_dtype dtype_of(const bool*) { return RNNX_BOOL; }
+constexpr rnnx_dtype dtype_of(const uint8_t*) { return RNNX_BOOL; }
+
+}  // namespace detail
+
+// Borrows a name and contiguous containers of float, int32_t, int64_t, or bool or uint8_t.
+class Input {
+ public:
+  // A per-row input.
+  template <typename Values>
+  Input(const char* name, const Values& values)
+      : tensor_{name, detail::dtype_of(std::data(values)), std::data(values),
+                static_cast<int64_t>(std::size(values)), nullptr} {}
+
+  // A per-step input, with rows + 1 offsets.
+  template <typename Values, typename Offsets>
+  Input(const char* name, const Values& values, const Offsets& offsets) : Input(name, values) {
+    tensor_.offsets = std::data(offsets);
+    offset_count_ = std::size(offsets);
+  }
+
+ private:
+  friend class Session;
+  rnnx_input tensor_;
+  size_t offset_count_ = 0;
+};
+
+class Output {
+ public:
+  const std::string& name() const noexcept { return name_; }
+  rnnx_dtype dtype() const noexcept { return dtype_; }
+  size_t size() const noexcept { return size_; }  // In elements.
+
+  // Row i is items offsets()[i] to offsets()[i + 1]. Empty for a per-row output.
+  const std::vector<int64_t>& offsets() const noexcept { return offsets_; }
+
+  template <typename T>
+  const T* data() const {
+    const T* values = static_cast<const T*>(static_cast<const void*>(bytes_.data()));
+    if (detail::dtype_of(values) != dtype_) {
+      throw Error(RNNX_INVALID_ARGUMENT, "'" + name_ + "' is of another type; see its dtype()");
+    }
+    return values;
+  }
+
+ private:
+  friend class Session;
+  std::string name_;
+  rnnx_dtype dtype_ = 0;
+  size_t size_ = 0;
+  std::vector<unsigned char> bytes_;
+  std::vector<int64_t> offsets_;
+};
+
+// All of a run's outputs, in the model's order. It owns their memory.
+class Outputs {
+ public:
+  const Output& operator[](std::string_view name) const {
+    for (const Output& output : all_) {
+      if (output.name() == name) return output;
+    }
+    throw Error(RNNX_INVALID_ARGUMENT, "there is no output '" + std::string(name) + "'");
+  }
+  auto begin() const noexcept { return all_.begin(); }
+  auto end() const noexcept { return all_.end(); }
+
+ private:
+  friend class Session;
+  std::vector<Output> all_;
+};
+
+// Zeroed, and with its size set.
+struct Options : rnnx_options {
+  Options() : rnnx_options{} { struct_size = sizeof(rnnx_options); }
+};
+
+class Model {
+ public:
+  explicit Model(const std::string& folder, const Options& options = {}) {
+    rnnx_model* opened = nullptr;
+    detail::check(rnnx_model_open(folder.c_str(), &options, &opened));
+    handle_.reset(opened);
+  }
+
+  const rnnx_model_info& info() const noexcept { return *rnnx_model_get_info(get()); }
+  rnnx_model* get() const noexcept { return handle_.get(); }
+
+ private:
+  std::unique_ptr<rnnx_model, void (*)(rnnx_model*)> handle_{nullptr, rnnx_model_free};
+};
+
+class Session {
+ public:
+  explicit Session(const Model& model) : info_(rnnx_model_get_info(model.get())) {
+    rnnx_session* made = nullptr;
+    detail::check(rnnx_session_create(model.get(), &made));
+    handle_.reset(made);
+  }
+
+  // Uses the memory that `outputs` has again, so that a loop need not allocate.
+  template <typename Inputs = std::initializer_list<Input>>
+  void run(size_t rows, const Inputs& inputs, Outputs& outputs) {
+    inputs_.clear();
+    for (const Input& input : inputs) {
+      if (input.tensor_.offsets && input.offset_count_ - 1 != rows) {
+        throw Error(RNNX_INVALID_ARGUMENT, "a per-step input needs rows + 1 offsets");
+      }
+      inputs_.push_back(input.tensor_);
+    }
+    outputs_.clear();
+    for (size_t i = 0; i < info_->output_count; ++i) {
+      outputs_.push_back({info_->outputs[i]->name, 0, nullptr, 0, nullptr});
+    }
+    const auto count = static_cast<int64_t>(rows);
+    detail::check(rnnx_session_output_sizes(get(), count, inputs_.data(), inputs_.size(),
+                                            outputs_.data(), outputs_.size()));
+    outputs.all_.resize(outputs_.size());
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      make_room(outputs.all_[i], outputs_[i], info_->outputs[i]->time_axis ? rows + 1 : 0);
+    }
+    detail::check(rnnx_session_run(get(), count, inputs_.data(), inputs_.size(), outputs_.data(),
+                                   outputs_.size()));
+  }
+
+  template <typename Inputs = std::initializer_list<Input>>
+  Outputs run(size_t rows, const Inputs& inputs) {
+    Outputs outputs;
+    run(rows, inputs, outputs);
+    return outputs;
+  }
+
+  rnnx_session* get() const noexcept { return handle_.get(); }
+
+ private:
+  static void make_room(Output& output, rnnx_output& tensor, size_t offsets) {
+    output.name_ = tensor.name;
+    output.dtype_ = tensor.dtype;
+    output.size_ = static_cast<size_t>(tensor.size);
+    const size_t width = tensor.dtype == RNNX_BOOL ? 1 : tensor.dtype == RNNX_INT64 ? 8 : 4;
+    if (output.bytes_.size() < output.size_ * width) output.bytes_.resize(output.size_ * width);
+    output.offsets_.resize(offsets);
+    tensor.values = output.bytes_.data();
+    tensor.offsets = output.offsets_.data();
+  }
+
+  const rnnx_model_info* info_;
+  std::unique_ptr<rnnx_session, void (*)(rnnx_session*)> handle_{nullptr, rnnx_session_free};
+  std::vector<rnnx_input> inputs_;
+  std::vector<rnnx_output> outputs_;
+};
+
+}  // namespace v1
+}  // namespace rnnx

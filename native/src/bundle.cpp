@@ -1,0 +1,184 @@
+#include "src/bundle.hpp"
+
+#include <filesystem>
+
+#include "src/call.hpp"
+#include "src/json.hpp"
+#include "src/onnx.hpp"
+#include "src/sha256.hpp"
+
+namespace rnnx {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kRemedy[] = "; copy or export the bundle again";
+constexpr size_t kLargestManifest = 64 << 20;
+// Of all probes together, with pad_to's padding: it bounds the time that the check takes.
+constexpr int64_t kMostReferenceSteps = 1 << 26;
+
+// A link may lead elsewhere in the folder, as on a Kubernetes volume, but not out of it.
+File open_inside(const fs::path& folder, const std::string& name) {
+  std::error_code unresolved;
+  const fs::path real = fs::canonical(folder / name, unresolved);
+  if (unresolved) return File(folder / name);  // It says why.
+  if (*real.lexically_relative(fs::canonical(folder)).begin() == "..") {
+    fail(RNNX_INVALID_MODEL, name, " is a link that leads out of the bundle",
+         "; copy the bundle with `cp -rL`");
+  }
+  return File(real);
+}
+
+Bytes read_manifest(const fs::path& folder) {
+  const File file = open_inside(folder, kManifest);
+  if (!file.exists()) {
+    std::error_code absent;
+    fail(RNNX_INVALID_MODEL,
+         fs::is_directory(folder, absent) ? "manifest.json is missing" : "there is no such folder",
+         "; give a bundle that `rnnx export` made");
+  }
+  if (file.size() > kLargestManifest) {
+    fail(RNNX_INVALID_MODEL, kManifest, " is over ", kLargestManifest >> 20, " MiB",
+         kManifestRemedy);
+  }
+  return file.read();
+}
+
+Bytes read_listed(const fs::path& folder, const std::string& name, const Fingerprint& expected) {
+  const File file = open_inside(folder, name);
+  if (!file.exists()) fail(RNNX_INVALID_MODEL, name, " is missing", kRemedy);
+  if (file.size() != expected.bytes) {
+    fail(RNNX_INVALID_MODEL, name, " is truncated or altered: it has ", file.size(), " bytes, not ",
+         expected.bytes, kRemedy);
+  }
+  Bytes bytes = file.read();
+  if (sha256(bytes) != expected.sha256) {
+    fail(RNNX_INVALID_MODEL, name, " was altered: its hash does not match", kRemedy);
+  }
+  return bytes;
+}
+
+const Stored& find(const Tensors& stored, const std::string& name) {
+  const auto found = stored.find(name);
+  if (found == stored.end()) malformed("it has no '", name, "'");
+  return found->second;
+}
+
+void require_shape(const Stored& tensor, const Spec& spec, size_t items) {
+  std::vector<int64_t> shape{int64_t(items)};
+  std::ranges::remove_copy(spec.shape, std::back_inserter(shape), 0);
+  if (tensor.shape != shape) malformed("a probe's '", spec.name, "' has the wrong shape");
+}
+
+// Its inputs pass the checks that a caller's must.
+Probe read_probe(const Bundle& bundle, const std::string& prefix, Call& call) {
+  const Manifest& manifest = bundle.manifest;
+  Probe probe;
+  for (const Spec& spec : manifest.inputs) {
+    if (spec.derived()) continue;
+    const Stored& tensor = find(bundle.stored, prefix + spec.name);
+    probe.inputs.push_back(
+        {spec.name.c_str(), tensor.dtype, tensor.values, int64_t(tensor.size), nullptr});
+    if (spec.role != Role::step) continue;
+    const Stored& offsets = find(bundle.stored, prefix + spec.name + "/offsets");
+    const int64_t rows = int64_t(offsets.size) - 1;
+    if (offsets.dtype != RNNX_INT64 || offsets.shape.size() != 1 || rows < 1 ||
+        (probe.rows && rows != probe.rows)) {
+      malformed("a probe's '", spec.name, "' has the wrong offsets");
+    }
+    probe.rows = rows;
+    probe.inputs.back().offsets = offsets.as<int64_t>();
+  }
+  call.bind_inputs(probe.rows, probe.inputs);
+  call.check_values();
+  for (const Spec& spec : manifest.inputs) {
+    if (spec.derived()) continue;
+    require_shape(find(bundle.stored, prefix + spec.name), spec, call.items(spec));
+  }
+  for (const Spec& spec : manifest.outputs) {
+    probe.outputs.push_back(&find(bundle.stored, prefix + spec.name));
+    require_shape(*probe.outputs.back(), spec, call.items(spec));
+  }
+  return probe;
+}
+
+void read_probes(Bundle& bundle) {
+  const Manifest& manifest = bundle.manifest;
+  Call call(manifest);
+  int64_t steps = 0;
+  try {
+    for (size_t index = 0; index < manifest.references.size(); ++index) {
+      const int64_t rows =
+          bundle.probes.emplace_back(read_probe(bundle, join(index, "/"), call)).rows;
+      steps += manifest.pad_to ? rows * manifest.pad_to : call.offsets[0][rows];
+      if (steps > kMostReferenceSteps) malformed("it has over ", kMostReferenceSteps, " steps");
+    }
+  } catch (const std::runtime_error& error) {
+    fail(RNNX_INVALID_MODEL, kReference, " does not match the manifest (", error.what(),
+         "); export the bundle again");
+  }
+}
+
+// The kernels size their reads and writes by the network, and callers their tensors by the
+// manifest.
+void require_fit(const Manifest& manifest, const Signature& signature) {
+  const auto require = [](bool fits, const Spec& spec) {
+    if (!fits) malformed("the network does not fit the tensor '", spec.name, "'");
+  };
+  for (const Spec& spec : manifest.inputs) {
+    if (spec.derived()) continue;
+    require(spec.name == signature.input && size_t(spec.vocabulary) == signature.vocabulary, spec);
+    require(spec.vocabulary ? spec.item == 1
+                            : spec.dtype == RNNX_FLOAT32 && spec.item == signature.input_size,
+            spec);
+  }
+  for (const Spec& spec : manifest.outputs) {
+    const bool main = spec.name == signature.output;
+    require((main || spec.name == signature.attention) && spec.dtype == RNNX_FLOAT32, spec);
+    require(spec.item == (main ? signature.output_size : 1) && spec.keeps_length(), spec);
+    require((spec.role == Role::step) == (!main || signature.head == Head::steps), spec);
+  }
+}
+
+void read_network(Bundle& bundle) try {
+  std::vector<rnnx_input> weights;
+  for (const auto& [name, tensor] : bundle.weights) {
+    weights.push_back({name.c_str(), tensor.dtype, tensor.values, int64_t(tensor.size), nullptr});
+  }
+  bundle.network = parse_network(bundle.manifest.network.c_str(), weights);
+  require_fit(bundle.manifest, bundle.network->signature);
+} catch (const std::runtime_error& error) {
+  fail(RNNX_INVALID_MODEL, error.what(), "; export the bundle again, or upgrade rnnx");
+}
+
+void parse_file(Bundle& bundle, const std::string& name, std::string_view bytes) try {
+  if (name == kGraph) check_self_contained(bytes);
+  if (name == kWeights) bundle.weights = parse_safetensors(bytes);
+  if (name == kReference) bundle.stored = parse_safetensors(bytes);
+  if (name == kTokenizer && !Json::accept(bytes.data(), bytes.data() + bytes.size())) {
+    malformed("it is not JSON");
+  }
+} catch (const Malformed& flaw) {
+  fail(RNNX_INVALID_MODEL, name, " cannot be read (", flaw.what(), ")", kRemedy);
+}
+
+}  // namespace
+
+Bundle::Bundle(const std::string& folder) try {
+  if (folder.empty()) fail(RNNX_INVALID_MODEL, "the path is empty; give a bundle's folder");
+  try {
+    manifest = parse_manifest(files[kManifest] = read_manifest(folder));
+  } catch (const Malformed& flaw) {
+    fail(RNNX_INVALID_MODEL, kManifest, " is truncated or damaged (", flaw.what(), ")",
+         kManifestRemedy);
+  }
+  for (const auto& [name, expected] : manifest.files) {
+    parse_file(*this, name, files[name] = read_listed(folder, name, expected));
+  }
+  if (!manifest.network.empty()) read_network(*this);
+  read_probes(*this);
+} catch (const Error& error) {
+  fail(error.status, folder, ": ", error.what());
+}
+
+}  // namespace rnnx

@@ -1,0 +1,38 @@
+// A regular file, read whole.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace rnnx {
+
+// Aligned for any tensor, and followed by a zero.
+struct Bytes {
+  operator std::string_view() const { return {data.get(), size}; }
+
+  std::unique_ptr<char[]> data;
+  size_t size = 0;
+};
+
+class File {
+ public:
+  // Does not wait for a pipe, or open a device.
+  explicit File(std::string path);
+  File(const File&) = delete;
+  ~File();
+
+  bool exists() const { return descriptor_ >= 0; }
+  size_t size() const { return size_; }
+  Bytes read() const;
+
+ private:
+  [[noreturn]] void refuse() const;
+
+  std::string path_;
+  int descriptor_ = -1;
+  size_t size_ = 0;
+};
+
+}  // namespace rnnx

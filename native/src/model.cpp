@@ -1,0 +1,144 @@
+#include "src/model.hpp"
+
+#include "adapters/fused.hpp"
+#include "src/check.hpp"
+
+namespace rnnx {
+namespace {
+
+#ifndef RNNX_ORT
+constexpr OpenAdapter* open_ort = nullptr;
+#else
+using adapters::open_ort;
+#endif
+#ifndef RNNX_TRT
+constexpr OpenAdapter* open_trt = nullptr;
+#else
+using adapters::open_trt;
+#endif
+
+struct Entry {
+  const char* name;
+  OpenAdapter* open;
+  const char* cmake_option;
+  bool on_gpu;
+};
+
+// `auto` tries those that are not on a GPU, in this order.
+constexpr Entry kEngines[] = {{"cpu", adapters::open_cpu, "", false},
+                              {"ort", open_ort, "RNNX_ORT", false},
+                              {"cuda", adapters::open_cuda, "", true},
+                              {"trt", open_trt, "RNNX_TRT", true}};
+
+// To ask for a GPU is to rule out the CPU.
+std::vector<const Entry*> candidates(const rnnx_options& options) {
+  std::string_view name = options.engine ? options.engine : "auto";
+  if (name == "auto" && options.plan) name = "trt";
+  std::vector<const Entry*> found;
+  for (const Entry& entry : kEngines) {
+    if (name == "auto" ? !entry.on_gpu : name == entry.name) found.push_back(&entry);
+  }
+  if (found.empty()) {
+    fail(RNNX_INVALID_ARGUMENT, "there is no engine '", name,
+         "'; choose auto, cpu, cuda, ort or trt");
+  }
+  if (options.plan && name != "trt") {
+    fail(RNNX_INVALID_ARGUMENT, "engine ", name, " takes no plan; leave it out, or choose trt");
+  }
+  if (options.device && !found[0]->on_gpu) {
+    fail(RNNX_INVALID_ARGUMENT, "engine ", name,
+         " takes no device; leave it 0, or choose cuda or trt");
+  }
+  return found;
+}
+
+void check_precision(std::string_view engine, const std::string& precision) {
+  if (precision == "int8" && engine != "cpu") {
+    fail(RNNX_UNAVAILABLE, "engine ", engine, " cannot run int8; use cpu, or export in fp32");
+  }
+}
+
+std::unique_ptr<const Adapter> open_checked(const Entry& entry, const Manifest& manifest,
+                                            const Bundle& bundle, const rnnx_options& options) {
+  if (!entry.open) {
+    fail(RNNX_UNAVAILABLE, "this library was built without the engine ", entry.name,
+         "; build it with -D", entry.cmake_option, "=ON");
+  }
+  check_precision(entry.name, manifest.precision);
+  std::unique_ptr<const Adapter> adapter = entry.open(manifest, bundle, options);
+  check_references(bundle, *adapter, entry.name);
+  return adapter;
+}
+
+}  // namespace
+
+Model::Model(Bundle&& bundle, const rnnx_options& options) : manifest(bundle.manifest) {
+  if (bundle.files.contains(kTokenizer)) tokenizer_ = std::move(bundle.files[kTokenizer]);
+  const std::vector<const Entry*> entries = candidates(options);
+  rnnx_status gravest = RNNX_UNAVAILABLE;
+  for (const Entry* entry : entries) {
+    try {
+      adapter = open_checked(*entry, manifest, bundle, options);
+      describe(entry->name);
+      return;
+    } catch (const Error& error) {
+      if (entries.size() == 1) throw;
+      if (gravest == RNNX_UNAVAILABLE) gravest = error.status;
+      passed_over_ += join(passed_over_.empty() ? "" : "\n", entry->name, ": ", error.what());
+    }
+  }
+  fail(gravest, "no engine can run this bundle:\n", passed_over_);
+}
+
+Model::Model(const char* description, const char* precision, std::span<const rnnx_input> weights,
+             const rnnx_options& options) {
+  const char* engine = candidates(options)[0]->name;
+  const bool cuda = engine == std::string_view("cuda");
+  if (!cuda && engine != std::string_view("cpu")) {
+    fail(RNNX_INVALID_ARGUMENT, "engine ", engine, " needs a bundle; call rnnx_model_open");
+  }
+  if (!is_precision(precision)) {
+    fail(RNNX_INVALID_ARGUMENT, "there is no precision '", precision,
+         "'; choose fp32, fp16 or int8");
+  }
+  check_precision(engine, precision);
+  const Network network = parse_network(description, weights);
+  manifest = adapters::manifest_of(network.signature);
+  manifest.precision = precision;
+  adapter = adapters::open_fused(manifest, network, cuda, options);
+  describe(engine);
+}
+
+void Model::describe(const char* engine) {
+  const auto list = [&](const std::vector<Spec>& specs, auto& described) {
+    for (const Spec& spec : specs) {
+      if (spec.derived()) continue;
+      std::vector<int64_t>& shape = shapes_.emplace_back(spec.shape);
+      std::erase(shape, 0);
+      const char* axis = spec.role == Role::step ? manifest.axes[spec.axis].c_str() : nullptr;
+      tensors_.push_back({spec.name.c_str(), spec.dtype, axis, shape.size(), shape.data(),
+                          int64_t(spec.item), spec.vocabulary});
+      described.push_back(&tensors_.back());
+    }
+  };
+  list(manifest.inputs, inputs_);
+  list(manifest.outputs, outputs_);
+  for (const std::string& label : manifest.labels) labels_.push_back(label.c_str());
+  info = {.name = manifest.model.c_str(),
+          .precision = manifest.precision.c_str(),
+          .engine = engine,
+          .target = adapter->target.c_str(),
+          .passed_over = passed_over_.c_str(),
+          .input_count = inputs_.size(),
+          .inputs = inputs_.data(),
+          .output_count = outputs_.size(),
+          .outputs = outputs_.data(),
+          .label_count = labels_.size(),
+          .labels = labels_.data(),
+          .min_length = manifest.min_length,
+          .max_length = manifest.max_length,
+          .max_batch = manifest.max_batch,
+          .tokenizer = tokenizer_.data.get()};
+}
+
+}  // namespace rnnx
