@@ -9,10 +9,10 @@ import numpy as np
 from rnnx.runtime.batch import Array
 from rnnx.runtime.bundle import TOKENIZER, Bundle
 from rnnx.runtime.errors import InputError
+from rnnx.runtime.files.source import Source
 from rnnx.runtime.inputs import from_rows
-from rnnx.runtime.lines import read_texts
 from rnnx.runtime.manifest import Manifest
-from rnnx.runtime.text import Tokenizer
+from rnnx.runtime.prediction import Predictor
 
 ROWS_PER_TURN = 256
 
@@ -36,14 +36,16 @@ class Workload:
 def from_file(bundle: Bundle, path: Path) -> Workload:
     if TOKENIZER not in bundle.files:
         raise InputError("this bundle has no tokenizer, so it takes no text; leave --data out")
-    lines = list(islice(read_texts(path), _MOST_TEXTS))
+    lines = list(islice(Source(path).examples(), _MOST_TEXTS))
     if not lines:
         raise InputError(f"{path} holds no text; give a text a line")
-    ids = Tokenizer(bundle.files[TOKENIZER].decode()).encode([text for _, text in lines])
     try:
+        ids = Predictor(bundle).encode([line.value for line in lines]).rows
         rows = from_rows(bundle.manifest, ids).rows()
     except InputError as error:
-        raise InputError(f"{path}, line {lines[error.row or 0][0]}: {error.cause}") from error
+        if error.row is None:
+            raise
+        raise InputError(f"{path}, line {lines[error.row].line}: {error.cause}") from error
     return Workload(f"{len(rows)} texts of {path.name}", rows)
 
 

@@ -1,6 +1,7 @@
 """Checkpoint files of each format, as a flat state dict. No code in a file is ever run."""
 
 import json
+import os
 import pickle
 import re
 import warnings
@@ -29,9 +30,15 @@ class Checkpoint:
     labels: list[str] | None = None
 
     def save(self, path: Path) -> None:
-        """As safetensors, with the tokenizer and the labels in its metadata."""
+        """As safetensors, with the tokenizer and the labels in its metadata. All or nothing."""
         text = json.dumps({"tokenizer": self.tokenizer, "labels": self.labels})
-        safetensors.torch.save_file(self.state, path, metadata={"rnnx": text})
+        path = path.resolve()
+        partial = path.with_name(f".{path.name}.{os.getpid()}")
+        try:
+            partial.write_bytes(safetensors.torch.save(self.state, metadata={"rnnx": text}))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

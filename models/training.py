@@ -1,99 +1,253 @@
-"""Trains the built-in AttBiLSTM: `python -m rnnx.models.training TRAIN_FILE.TXT OUT`."""
+"""`rnnx train`: labelled examples to a checkpoint with its tokenizer and labels."""
 
-import json
+import copy
+import logging
+import math
 import random
-import re
-import sys
+import time
 from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
-from torch.nn.functional import cross_entropy, dropout
-from torch.nn.utils.rnn import pad_sequence
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 
-from rnnx.models.attbilstm import AttBiLSTM
+from rnnx.models import batches, vocabulary
+from rnnx.models.batches import UNLABELLED, Batch, Row
 from rnnx.models.checkpoint import Checkpoint
-from rnnx.models.semeval import official_macro_f1, read_examples
+from rnnx.models.learner import ARCHITECTURES, Learner
+from rnnx.models.vectors import read_vectors
+from rnnx.runtime.errors import InputError, first_line
+from rnnx.runtime.files.example import Example
+from rnnx.runtime.progress import Progress
+from rnnx.runtime.scoring import Tally
 from rnnx.runtime.text import Tokenizer
 
-_MARKS = ["<e1>", "</e1>", "<e2>", "</e2>"]
-_UNKNOWN = 1
+_log = logging.getLogger("rnnx")
+
 _BATCH = 32
+_LEARNING_RATE = 3e-3
+_WEIGHT_DECAY = 0.05
+_SMOOTHING = 0.05
+_AVERAGING = 0.998
+_LEAST_STEPS = 20  # In an epoch. Less data is gone through several times.
+_MOST_TOKENS = 4096  # In a row, as in a bundle by default.
+_MOST_LABELS = 10_000
+# How often a token that has a vector must occur to get a row of its own too.
+_OWN_FOR_CLASSES, _OWN_FOR_TAGS = 20, 2
 
 
-def word_tokenizer(texts: Sequence[str]) -> str:
-    """A tokenizer.json of the lower-case words that occur twice, and the entity marks."""
-    counts = Counter(
-        word for text in texts for word in re.findall(r"</?e[12]>|[^\W_]+|\S", text.lower())
-    )
-    words = [word for word, count in counts.most_common() if count > 1 and word not in _MARKS]
-    vocabulary = {word: index for index, word in enumerate(["[PAD]", "[UNK]", *_MARKS, *words])}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "special"), False)
-    return json.dumps(
-        {
-            "version": "1.0",
-            "added_tokens": [
-                {"id": vocabulary[mark], "content": mark, "normalized": True, **flags}
-                for mark in _MARKS
-            ],
-            "normalizer": {
-                "type": "BertNormalizer",
-                **dict.fromkeys(
-                    ("clean_text", "handle_chinese_chars", "strip_accents", "lowercase"), True
-                ),
-            },
-            "pre_tokenizer": {"type": "BertPreTokenizer"},
-            "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "[UNK]"},
-        }
-    )
+@dataclass(frozen=True)
+class Recipe:
+    model: str
+    vectors: str | None = None
+    vocabulary: int = 30_000
+    embedding: int = 100
+    hidden: int = 100
+    epochs: int = 40
+    patience: int = 5
+    held_out: float = 0.1
+    adversarial: float = 0.0
+    seed: int = 0
+    device: str = "cpu"
+
+    @property
+    def tags(self) -> bool:
+        return self.model == "bigru"
 
 
-def train(examples: Sequence[tuple[str, str]], epochs: int = 40) -> Checkpoint:
-    """The epoch that scores best on a held-out tenth of the examples."""
-    torch.manual_seed(0)
-    rng = random.Random(0)
-    texts, names = zip(*rng.sample(list(examples), len(examples)), strict=True)
-    held_out = len(texts) // 10
-    labels = sorted(set(names))
-    definition = word_tokenizer(texts[held_out:])
+def train(
+    recipe: Recipe, examples: Sequence[Example], held_out: Sequence[Example] | None = None
+) -> Iterator[Checkpoint]:
+    """Gives a checkpoint after each epoch that is the best so far on the held-out examples."""
+    device = checked_device(recipe.device)
+    rng = random.Random(recipe.seed)
+    torch.manual_seed(recipe.seed)
+    labels = _labels([*examples, *(held_out or ())])
+    if held_out is None:
+        examples, held_out = _split(examples, recipe.held_out, rng)
+    tokens, vectors = _tokens(recipe, examples)
+    definition = vocabulary.definition(tokens, lower=not recipe.tags)
     tokenizer = Tokenizer(definition)
-    rows = [torch.tensor(ids) for ids in tokenizer.encode(texts)]
-    lengths = torch.tensor([len(row) for row in rows])
-    targets = torch.tensor([labels.index(name) for name in names])
+    rows = _rows(examples, tokenizer, labels, "")
+    checks = batches.grouped(_rows(held_out, tokenizer, labels, "held-out "), 4 * _BATCH)
+    marks = {index for index, token in enumerate(tokens) if token in vocabulary.MARKS}
+    _log.info(
+        f"{len(rows):,} rows to train on and {len(held_out):,} held out; "
+        f"{len(labels):,} labels; {len(tokens):,} tokens; on {device}"
+    )
 
-    model = AttBiLSTM(len(labels), 100, 100, 1, 0.5, vocab_size=tokenizer.largest_id() + 1)
-    assert model.embedding is not None
-    torch.nn.init.normal_(model.embedding.weight, std=0.1)
-    model.embedding.register_forward_hook(lambda table, _, out: dropout(out, 0.5, table.training))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0.1, fused=True)
-    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.998)).eval()
+    learner = _learner(recipe, len(labels), vectors, rows, marks).to(device)
+    average = copy.deepcopy(learner).to(device).eval()
+    trained = [parameter for parameter in learner.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True)
+    rows *= math.ceil(_LEAST_STEPS * _BATCH / len(rows))
+    best, least_loss, stale, steps = (-1.0, 0.0), math.inf, 0, 0
+    for epoch in range(1, recipe.epochs + 1):
+        start = time.monotonic()
+        shuffled = [batches.cropped(row, marks, rng) for row in rng.sample(rows, len(rows))]
+        groups = batches.grouped(shuffled, _BATCH)
+        rng.shuffle(groups)
+        with Progress() as progress:
+            for done, batch in enumerate(batches.padded(groups, device)):
+                progress.show(done / len(groups), f"epoch {epoch}")
+                optimizer.zero_grad()
+                _backward(learner, batch, recipe.adversarial)
+                torch.nn.utils.clip_grad_norm_(trained, 5.0)
+                optimizer.step()
+                steps += 1
+                _follow(average, learner, min(_AVERAGING, steps / (steps + 9)))
+        tally, loss = _measure(average, batches.padded(checks, device), labels)
+        if not math.isfinite(loss):
+            raise InputError(f"the loss is {loss} in epoch {epoch}; check the vectors and options")
+        scores = tally.scores()
+        score = scores["accuracy" if recipe.tags else "macro_f1"], -loss
+        stale = 0 if score > best or loss < least_loss else stale + 1
+        improved, best, least_loss = score > best, max(score, best), min(loss, least_loss)
+        if improved:
+            yield Checkpoint(average.folded(), definition, labels)
+        _log.info(
+            f"epoch {epoch}: held-out accuracy {scores['accuracy']:.2f}, "
+            f"{'official ' * scores['official']}macro-F1 {scores['macro_f1']:.2f}, "
+            f"loss {loss:.3f}; {time.monotonic() - start:.0f} s{'; the best so far' * improved}"
+        )
+        if stale == recipe.patience:
+            _log.info("stopping early: no gain in %d epochs", stale)
+            return
 
-    best, state = -1.0, {}
-    for epoch in range(1, epochs + 1):
-        # Rows of about the same length share a batch, which halves the steps.
-        order = sorted(range(held_out, len(rows)), key=lambda i: len(rows[i]) + 4 * rng.random())
-        batches = [order[start : start + _BATCH] for start in range(0, len(order), _BATCH)]
-        for batch in rng.sample(batches, len(batches)):
-            ids = pad_sequence([rows[i] for i in batch], batch_first=True)
-            hidden = (torch.rand(ids.shape) < 0.1) & (ids > _UNKNOWN + len(_MARKS))
-            scores = model(ids.masked_fill(hidden, _UNKNOWN), lengths[batch])
-            optimizer.zero_grad()
-            cross_entropy(scores, targets[batch], label_smoothing=0.05).backward()
-            optimizer.step()
-            average.update_parameters(model)
-        with torch.no_grad():
-            scores = average(pad_sequence(rows[:held_out], batch_first=True), lengths[:held_out])
-        score = official_macro_f1(names[:held_out], [labels[i] for i in scores.argmax(dim=1)])
-        print(f"epoch {epoch}: held-out macro-F1 {score:.1f}", file=sys.stderr)
-        if score > best:
-            best, state = score, {k: v.half() for k, v in average.module.state_dict().items()}
-    return Checkpoint(state, definition, labels)
+
+def checked_device(name: str) -> torch.device:
+    try:
+        device = torch.device(f"cuda:{name}" if name.isdecimal() else name)
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(
+            f"PyTorch cannot use the device {name} ({first_line(error)}); give --device cpu, "
+            "or cuda or a GPU's number where PyTorch has CUDA"
+        ) from error
+    return device
 
 
-if __name__ == "__main__":
-    if len(sys.argv) != 3:
-        sys.exit(__doc__)
-    torch.set_num_threads(1)  # The result then does not depend on the number of cores.
-    train(read_examples(Path(sys.argv[1]))).save(Path(sys.argv[2]))
+def _each(value: str | list[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else value or []
+
+
+def _labels(examples: Sequence[Example]) -> list[str]:
+    labels = sorted({label for example in examples for label in _each(example.label)})
+    if not 2 <= len(labels) <= _MOST_LABELS or len(examples) < 2:
+        raise InputError(
+            f"the data has {len(examples):,} rows and {len(labels):,} distinct labels; give at "
+            f"least two rows and from 2 to {_MOST_LABELS:,} labels, and check --label-column"
+        )
+    if len({label.casefold() for label in labels}) < len(labels):
+        _log.warning("note: some labels differ only in letter case, and are separate classes")
+    return labels
+
+
+def _split(
+    examples: Sequence[Example], share: float, rng: random.Random
+) -> tuple[list[Example], list[Example]]:
+    """The last example of a label stays in training."""
+    left = Counter(label for example in examples for label in set(_each(example.label)))
+    kept: list[Example] = []
+    held_out: list[Example] = []
+    for example in rng.sample(examples, len(examples)):
+        labels = set(_each(example.label))
+        if len(held_out) < share * len(examples) and all(left[label] > 1 for label in labels):
+            left.subtract(labels)
+            held_out.append(example)
+        else:
+            kept.append(example)
+    if not held_out:
+        raise InputError("no label recurs, so no row can be held out; check --label-column")
+    return kept, held_out
+
+
+def _tokens(recipe: Recipe, examples: Sequence[Example]) -> tuple[list[str], Tensor]:
+    """The vocabulary, and each token's pretrained vector or zeros."""
+    lower = not recipe.tags  # Letter case says much about a word's tag.
+    texts = (" ".join(_each(example.value)) for example in examples)
+    counts = Counter(word for text in texts for word in vocabulary.normalized(text, lower))
+    found = read_vectors(recipe.vectors, counts, recipe.vocabulary, lower) if recipe.vectors else {}
+    has_pieces = sum(token.startswith(vocabulary.PIECE) for token in found) > len(found) / 20
+    own = vocabulary.own_tokens(counts, 0 if has_pieces else recipe.vocabulary)
+    tokens = list(dict.fromkeys([*own, *found]))
+    zeros = torch.zeros(len(next(iter(found.values()))) if found else 1)
+    if found:
+        known = sum(word in found or word.lower() in found for word in counts)
+        _log.info(f"{known:,} of the data's {len(counts):,} distinct words have a vector")
+    return tokens, torch.stack([found.get(t, found.get(t.lower(), zeros)) for t in tokens])
+
+
+def _rows(
+    examples: Sequence[Example], tokenizer: Tokenizer, labels: list[str], kind: str
+) -> list[Row]:
+    classes = {label: index for index, label in enumerate(labels)}
+    rows = []
+    try:
+        if isinstance(examples[0].label, list):
+            encoded = tokenizer.encode_words([example.value for example in examples])
+            for example, (ids, _, starts) in zip(examples, encoded, strict=True):
+                targets = [UNLABELLED] * len(ids)
+                for start, label in zip(starts, _each(example.label), strict=True):
+                    targets[start] = classes[label]
+                rows.append(Row(ids, targets))
+        else:
+            texts = tokenizer.encode([" ".join(_each(example.value)) for example in examples])
+            rows = [Row(ids, classes[str(e.label)]) for ids, e in zip(texts, examples, strict=True)]
+        for index, (ids, _) in enumerate(rows):
+            if not 0 < len(ids) <= _MOST_TOKENS:
+                raise InputError(f"it has {len(ids)} tokens; give 1 to {_MOST_TOKENS}", index)
+    except InputError as error:
+        raise InputError(f"{kind}line {examples[error.row or 0].line}: {error.cause}") from error
+    return rows
+
+
+def _learner(
+    recipe: Recipe, classes: int, vectors: Tensor, rows: list[Row], marks: set[int]
+) -> Learner:
+    counts = torch.tensor([i for row in rows for i in row.ids]).bincount(minlength=len(vectors))
+    least = torch.where(vectors.any(dim=1), _OWN_FOR_TAGS if recipe.tags else _OWN_FOR_CLASSES, 1)
+    is_mark = torch.zeros(len(vectors), dtype=torch.bool)
+    is_mark[list(marks)] = True
+    body = ARCHITECTURES[recipe.model](recipe.embedding, recipe.hidden, classes)
+    return Learner(body, recipe.embedding, vectors, counts >= least, is_mark)
+
+
+def _backward(learner: Learner, batch: Batch, adversarial: float) -> None:
+    def gradient(x: Tensor) -> Tensor:
+        x = x.detach().requires_grad_()
+        scores = learner(x, batch.lengths).flatten(end_dim=-2)
+        # A tagger's batch counts by its words, so that short sentences do not outweigh long ones.
+        total = cross_entropy(
+            scores, batch.targets.flatten(), label_smoothing=_SMOOTHING, reduction="sum"
+        )
+        (total / _BATCH).backward()
+        assert x.grad is not None
+        return x.grad
+
+    x = learner.embed(batch.ids)
+    slope = gradient(x)
+    if adversarial:  # Again, moved the way that hurts most: Miyato et al., arXiv:1605.07725.
+        norms = slope.flatten(1).norm(dim=1).clamp(min=1e-12)
+        slope = slope + gradient(x + adversarial * slope / norms[:, None, None])
+    x.backward(slope)
+
+
+@torch.no_grad()
+def _follow(average: Learner, learner: Learner, keep: float) -> None:
+    for mean, value in zip(average.parameters(), learner.parameters(), strict=True):
+        mean.lerp_(value, 1 - keep)
+
+
+@torch.no_grad()
+def _measure(learner: Learner, checks: Iterator[Batch], labels: list[str]) -> tuple[Tally, float]:
+    tally, loss, count = Tally(), 0.0, 0
+    for ids, lengths, targets in checks:
+        real = targets != UNLABELLED
+        scores, targets = learner(learner.embed(ids), lengths)[real], targets[real]
+        loss += cross_entropy(scores, targets, reduction="sum").item()
+        count += len(targets)
+        tally.add(*([labels[i] for i in each.tolist()] for each in (targets, scores.argmax(dim=1))))
+    return tally, loss / count

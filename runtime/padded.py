@@ -59,6 +59,15 @@ def padded_mask(manifest: Manifest, given: Mapping[str, Any], shape: tuple[int, 
     return _real_steps(manifest, given, [manifest.sequence], [np.empty((*shape[:2], 0))], False)
 
 
+def real_steps(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Array]:
+    """Each time axis's `[batch, time]` mask. The steps' own values are not checked."""
+    _check_names(manifest, given)
+    return {
+        axis: _real_steps(manifest, given, specs, [_steps(s, given[s.name]) for s in specs], False)
+        for axis, specs in manifest.axes.items()
+    }
+
+
 def run_padded_to(
     manifest: Manifest, time: int, run: Callable[[Batch], Outputs], batch: Batch
 ) -> Outputs:

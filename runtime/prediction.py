@@ -89,6 +89,10 @@ class Predictor:
                 "use Model.run"
             )
 
+    def check_attention(self) -> None:
+        if not self.has_attention:
+            raise InputError("this bundle has no output named attention; leave attention out")
+
     def _checked_tokenizer(self, attention: bool) -> Tokenizer:
         if self._tokenizer is None:
             raise InputError(
@@ -98,8 +102,8 @@ class Predictor:
         self.check_classes()
         if self.tags and self._scores.steps is not None:
             raise InputError("this bundle's scores are not one a token; use Model.run")
-        if attention and not self.has_attention:
-            raise InputError("this bundle has no output named attention; leave attention out")
+        if attention:
+            self.check_attention()
         return self._tokenizer
 
     def _probabilities(self, scores: Array) -> Array:

@@ -103,6 +103,15 @@ class Tokenizer:
         encodings = self._tokenizer.encode_batch(distinct, add_special_tokens=False)
         return {word: encoding.ids for word, encoding in zip(distinct, encodings, strict=True)}
 
+    def spellings(self) -> list[tuple[bool, str]]:
+        """For each id, whether it starts a word, and its text. A special token has none."""
+        lead = self.pieces(["a"])["a"]
+        decode = self._tokenizer.decode
+        skip = len(decode(lead))
+        texts = (decode([*lead, token])[skip:] for token in range(self.largest_id() + 1))
+        # A decoder may close up the space before punctuation, which always stands alone here.
+        return [(not text[:1].isalnum(), text.strip()) for text in texts]
+
     def _name(self, token: int) -> str:
         return str(self._tokenizer.id_to_token(token))
 

@@ -1,5 +1,6 @@
 """The reference data, which lies beside the checkout and is not part of it."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -19,3 +20,9 @@ def shared(name):
     if not path.exists():
         pytest.skip(f"the reference data ../shared/data/{name} is absent")
     return path
+
+
+def semeval_test():
+    """The test set's sentences and its labels, read without rnnx."""
+    text = shared("semeval2010-task8/TEST_FILE_FULL.TXT").read_text()
+    return tuple(zip(*re.findall(r'^\d+\t"(.*)"\n(\S+)$', text, re.MULTILINE), strict=True))

@@ -1,7 +1,6 @@
 """The grid's rows: the test sentences of two corpora, and rows of equal length."""
 
-import gzip
-import zlib
+import re
 from collections import Counter
 from itertools import chain
 from pathlib import Path
@@ -9,15 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from rnnx.benchmarks.grid.bundles import VOCABULARY, WIDTH
-from rnnx.models import load_model
 from rnnx.runtime.batch import Array
-from rnnx.runtime.errors import InputError, first_line
-from rnnx.runtime.lines import read_texts
-from rnnx.runtime.text import Tokenizer
+from rnnx.runtime.errors import InputError
+from rnnx.runtime.files.source import Source
 
 SEMEVAL = "semeval2010-task8/TEST_FILE_FULL.TXT"
 EWT = "ud-english-ewt/en_ewt-ud-test.conllu.gz"
 
+_WORD = re.compile(r"</?e[12]>|[^\W_]+|\S")
 _EQUAL_LENGTH = 24  # SemEval's mean.
 _REMEDY = f"give --data a folder with {SEMEVAL} and {EWT}"
 
@@ -27,10 +25,10 @@ def read_corpora(data: Path) -> dict[str, list[Array]]:
     for path in (data / SEMEVAL, data / EWT):
         if not path.is_file():
             raise InputError(f"{path} is missing; {_REMEDY}")
-    tokenizer = Tokenizer(load_model("attbilstm").tokenizer or "")
+    semeval, ewt = ([e.value for e in Source(data / name).examples()] for name in (SEMEVAL, EWT))
     found = {
-        "semeval": tokenizer.encode([text for _, text in read_texts(data / SEMEVAL)]),
-        "ewt": _ranked(_conllu(data / EWT)),
+        "semeval": _ranked([_WORD.findall(text.lower()) for text in semeval]),
+        "ewt": _ranked(ewt),
     }
     for name, rows in found.items():
         if sum(map(len, rows)) < _EQUAL_LENGTH:
@@ -48,17 +46,6 @@ def read_corpora(data: Path) -> dict[str, list[Array]]:
 def as_features(rows: list[Array]) -> list[Array]:
     rng = np.random.default_rng(0)
     return [rng.standard_normal((len(row), WIDTH), np.float32) for row in rows]
-
-
-def _conllu(path: Path) -> list[list[str]]:
-    try:
-        text = gzip.decompress(path.read_bytes()).decode()
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {first_line(error)}; {_REMEDY}") from error
-    blocks = ([line.split("\t") for line in block.split("\n")] for block in text.split("\n\n"))
-    # Multiword tokens and empty nodes have ids such as 3-4 and 8.1.
-    sentences = ([c[1] for c in block if len(c) > 1 and c[0].isdigit()] for block in blocks)
-    return list(filter(None, sentences))
 
 
 def _ranked(sentences: list[list[str]]) -> list[list[int]]:

@@ -16,18 +16,6 @@ from bundle_edits import resealed, wrong_weights
 CAUSE = "The <e1>fire</e1> was caused by a faulty <e2>cable</e2>."
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def invoke(*arguments, code=0, stdin=None):
-        result = CliRunner().invoke(main, list(map(str, arguments)), stdin, catch_exceptions=False)
-        assert result.exit_code == code, result.output
-        return result
-
-    return invoke
-
-
 @pytest.mark.parametrize("name", ["attbilstm", "bigru", "rnn"])
 def test_export_needs_only_the_models_name(run, name):
     report = run("export", "--model", name).stdout
@@ -66,8 +54,8 @@ def test_predict_names_a_bad_line_and_labels_the_rest(run, bundle):
     lines = f"{CAUSE}\n\n{'a ' * 5000}\nclear \x1b[2J the screen\n"
     result = run("predict", bundle("default-attbilstm"), stdin=lines, code=1)
     assert "line 3: its length, 5000, is past" in result.stderr
-    first, second = result.stdout.splitlines()
-    assert first.startswith("Cause-Effect(e2,e1)")
+    _, first, second = result.stdout.splitlines()
+    assert first.split()[:2] == ["1", "Cause-Effect(e2,e1)"]
     assert second.endswith(r"clear \x1b[2J the screen")
 
 
@@ -107,7 +95,7 @@ def test_build_takes_profiles_and_the_plan_serves_every_command(run, bundle, mac
     machine.failing = {"Builder"}
     assert "trt error" in run("verify", path, "--plan", "m.plan").stdout
     result = run("predict", path, "--engine", "trt", "--plan", "m.plan", "--device", 1, stdin=CAUSE)
-    assert result.stdout.startswith("Cause-Effect(e2,e1)")
+    assert "Cause-Effect(e2,e1)" in result.stdout
     assert machine.runs[-1][:3] == (1, 0, (1, 16))
     assert "ROWSxSTEPS" in run("build", path, "--profile", "256", code=2).stderr
 
@@ -181,7 +169,7 @@ def test_bench_without_its_extra_leaves_openvino_out_and_refuses_a_plot(run, bun
         ("verify absent", "no such folder"),
         ("inspect .", "manifest.json is missing"),
         ("predict {text} absent.txt", "cannot read absent.txt"),
-        ("predict {features}", "no tokenizer"),
+        ("predict {features} {text}/manifest.json --format lines", "no tokenizer"),
         ("bench --engine trt", "engines that work here: cpu, ort"),
         ("build {text} --profile 300x8", "outside the bundle's limits"),
         ("build {text} --device 0", "cannot compile for a GPU"),

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import rnnx
-from rnnx.models.semeval import official_macro_f1, read_examples
 from rnnx.runtime.bundle import GRAPH, read_bundle
+from rnnx.runtime.scoring import Tally
 from rnnx.runtime.trt.plans import build_plan
 
 import zoo
 from reference import assert_close, run_row
-from shared_data import shared
+from shared_data import semeval_test
 
 ISAS = ["avx512-vnni", "avx512", "avx2-vnni", "avx2", "portable"]
 every_isa = pytest.mark.parametrize("load", [f"cpu/{isa}" for isa in ISAS], indirect=True)
@@ -35,12 +35,13 @@ def test_it_holds_to_its_stated_error_and_a_row_ignores_its_batch(name, bundle, 
 
 @every_isa
 def test_the_built_in_model_keeps_its_predictions_and_its_score(bundle, load):
-    texts, truth = zip(*read_examples(shared("semeval2010-task8/TEST_FILE_FULL.TXT")), strict=True)
+    texts, truth = semeval_test()
     found = [load(bundle("default-attbilstm", p)).predict(texts) for p in ("fp32", "int8")]
     exact, coarse = ([each["label"] for each in labels] for labels in found)
     assert found[0] != found[1]
     assert np.mean(np.equal(exact, coarse)) >= 0.99
-    assert official_macro_f1(truth, coarse) >= official_macro_f1(truth, exact) - 0.3
+    before, after = (Tally(truth, labels).scores()["macro_f1"] for labels in (exact, coarse))
+    assert after >= before - 0.3
 
 
 def test_its_graph_stays_in_fp32(bundle):

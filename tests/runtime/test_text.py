@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import rnnx
-from rnnx.runtime.lines import read_texts
 from rnnx.runtime.text import split_words
 
 import zoo
@@ -108,56 +107,3 @@ def test_words_are_split_as_in_the_treebank(text, words):
 def test_bad_text_is_named(model, texts, cause):
     with pytest.raises(rnnx.InputError, match=cause):
         model.predict(texts)
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        "<e1>a</e1> é\nb <e1>c</e1>\n",
-        "\ufeff<e1>a</e1> é\r\n\r\n  \r\n b <e1>c</e1> ",
-        "<e1>a</e1> é\rb <e1>c</e1>\r",
-        '1\t"<e1>a</e1> é"\r\nOther\r\nComment:\r\n\r\n2\t"b <e1>c</e1>"\r\nA-B(e2,e1)',
-        '1\t"<e1>a</e1> é"\n2\t"b <e1>c</e1>"\n',
-    ],
-)
-def test_a_file_as_people_save_it_gives_the_same_texts(tmp_path, data):
-    (tmp_path / "t").write_bytes(data.encode())
-    assert [text for _, text in read_texts(tmp_path / "t")] == ["<e1>a</e1> é", "b <e1>c</e1>"]
-
-
-@pytest.mark.parametrize(
-    ("name", "data", "cause"),
-    [
-        ("t", "é".encode("cp1252"), "save it as UTF-8"),
-        ("t", "a".encode("utf-16"), "save it as UTF-8"),
-        ("t", "a".encode("utf-16-le"), "save it as UTF-8"),
-        ("t.CSV", b"id,text", "give plain text"),
-        pytest.param("t", b"a\n" + b"a" * 2**21, "line 2: it passes", id="long"),
-    ],
-)
-def test_a_file_that_would_be_misread_is_refused(tmp_path, name, data, cause):
-    (tmp_path / name).write_bytes(data)
-    with pytest.raises(rnnx.InputError, match=cause):
-        list(read_texts(tmp_path / name))
-
-
-@pytest.mark.parametrize("bad", [b"caf\xe9", b"a\0b", b"a" * 2**21], ids=["cp1252", "NUL", "long"])
-def test_an_unreadable_line_is_skipped_by_number(tmp_path, bad):
-    (tmp_path / "t").write_bytes(b"\n".join([bad, b"a", bad, b"b"]))
-    skipped = {}
-    assert list(read_texts(tmp_path / "t", skipped.__setitem__)) == [(2, "a"), (4, "b")]
-    assert list(skipped) == [1, 3]
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        *(("a b\r\n\r\n" * 99).encode(e) for e in ("utf-16", "utf-16-be")),
-        np.random.default_rng(0).bytes(9999),
-    ],
-    ids=["utf-16", "utf-16-be", "binary"],
-)
-def test_a_file_that_is_not_text_is_refused_as_a_whole(tmp_path, data):
-    (tmp_path / "t").write_bytes(data)
-    with pytest.raises(rnnx.InputError, match="t is not UTF-8 text"):
-        next(read_texts(tmp_path / "t", lambda *_: pytest.fail("a line was reported")))

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from rnnx.cli import bench, build, doctor, export, inspect, predict, verify
+from rnnx.cli import bench, build, doctor, eval, export, inspect, predict, train, verify
 from rnnx.runtime.errors import Error
 
 
@@ -46,7 +46,8 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        module.command for module in (bench, build, doctor, export, inspect, predict, verify)
+        module.command
+        for module in (bench, build, doctor, eval, export, inspect, predict, train, verify)
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from rnnx.runtime.files.example import FORMATS
+
 # The library checks paths, so that Python and the command line give the same errors.
 PATH = click.Path(path_type=Path, readable=False)
 
@@ -21,3 +23,16 @@ def engine(default: str, *more: str) -> Callable[[Any], Any]:
     names = "|".join(["trt", "cuda", "ort-cuda", "cpu", "ort", "auto", *more])
     choice = click.option("--engine", default=default, metavar=names)
     return lambda command: choice(device(plan(command)))
+
+
+def data(labelled: bool) -> Callable[[Any], Any]:
+    """How a data file is read."""
+    form = click.option(
+        "--format",
+        "form",
+        type=click.Choice(FORMATS, case_sensitive=False),
+        help="The input's.  [default: by its name or its first lines]",
+    )
+    text = click.option("--column", metavar="NAME", help="Holds the text.  [default: text]")
+    label = click.option("--label-column", metavar="NAME", help="[default: label, or upos]")
+    return lambda command: form(text(label(command) if labelled else command))

@@ -1,79 +1,66 @@
-import json
 import sys
-from collections.abc import Callable
-from itertools import islice
 from pathlib import Path
 
 import click
 
 import rnnx
 from rnnx.cli import options
-from rnnx.runtime.table import printable
-
-_CHUNK = 256
 
 
 @click.command("predict")
 @options.bundle
 @click.argument("file", type=options.PATH, required=False)
+@options.data(labelled=False)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@click.option("--attention", is_flag=True, help="Also give each word's attention weight.")
 @options.engine("auto")
 @options.threads
-@options.as_json
 def command(
     bundle: Path,
     file: Path | None,
+    form: str | None,
+    column: str | None,
+    as_json: bool,
+    as_csv: bool,
+    attention: bool,
     engine: str,
     threads: int | None,
     device: str | None,
     plan: Path | None,
-    as_json: bool,
 ) -> None:
-    """Label the texts in FILE or on standard input, one a line."""
-    from rnnx.runtime.lines import read_texts
+    """Label the rows of FILE or of standard input, in order."""
+    from rnnx.cli.watch import Watch
+    from rnnx.runtime import printing
+    from rnnx.runtime.files.example import Columns
+    from rnnx.runtime.files.source import Source
+    from rnnx.runtime.labelling import Labelled, label_file
 
-    file = None if str(file) == "-" else file
-    read = failed = 0
+    if as_json and as_csv:
+        raise click.UsageError("give --json or --csv, not both")
 
-    def skip(number: int, cause: str) -> None:
-        nonlocal failed
-        failed += 1
-        click.echo(f"line {number}: {cause}", err=True)
+    def take(chunk: list[Labelled]) -> None:
+        rows, first = [(example, found) for example, (found,) in chunk], not watch.done
+        if as_json:
+            text = printing.as_json(rows, source.unit)
+        elif as_csv:
+            text = printing.as_csv(rows, source.unit, first)
+        else:
+            text = printing.as_table(rows, source.unit, first, model._predictor.labels)
+        if sys.stdout.isatty():
+            watch.clear()
+        click.echo(text, nl=False, color=True)  # Or click would cut what looks like a colour.
+        watch.advance(len(rows))
 
     with rnnx.load(bundle, engine, threads=threads, device=device, plan=plan) as model:
-        model.predict([])  # A bundle that takes no text is refused before any is read.
-        lines = read_texts(file, skip)
-        size = 1 if file is None and sys.stdin.isatty() else _CHUNK
-        while chunk := list(islice(lines, size)):
-            _label(model, chunk, as_json, skip)
-            read += len(chunk)
-    if not read and not failed:
+        source = Source(file, form, Columns(column), model._manifest)
+        if attention:
+            model._predictor.check_attention()
+        if source.is_typed:
+            model.predict([])  # A bundle that takes no text is refused before any is typed.
+        with Watch(source) as watch:
+            label_file([model], source, take, watch.refuse, attention)
+    if watch.failed:
+        raise click.ClickException(f"{watch.failed} of the rows could not be labelled")
+    if not watch.done:
         click.echo("note: the input holds no text", err=True)
-    if failed:
-        raise click.ClickException(f"{failed} of the lines could not be labelled")
-
-
-def _label(
-    model: "rnnx.Model",
-    lines: list[tuple[int, str]],
-    as_json: bool,
-    skip: Callable[[int, str], None],
-) -> None:
-    """Prints the lines' labels, and gives `skip` those that are refused."""
-    try:
-        predictions = model.predict([text for _, text in lines])
-    except rnnx.InputError as error:
-        if len(lines) == 1:
-            skip(lines[0][0], error.cause)
-        else:
-            for line in lines:
-                _label(model, [line], as_json, skip)
-        return
-    width = max(map(len, model.labels or [""]))
-    click.echo(
-        "\n".join(
-            json.dumps({"line": number, "text": text, **found})
-            if as_json
-            else printable(f"{found['label']:{width}}  {found['probability']:.2f}  {text}")
-            for (number, text), found in zip(lines, predictions, strict=True)
-        )
-    )

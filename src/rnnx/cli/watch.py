@@ -1,0 +1,30 @@
+"""What `predict` and `eval` say on standard error while they read a file."""
+
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from rnnx.runtime.files.example import BadRow
+from rnnx.runtime.progress import Progress
+from rnnx.runtime.table import printable
+
+if TYPE_CHECKING:
+    from rnnx.runtime.files.source import Source
+
+
+class Watch(Progress):
+    def __init__(self, source: "Source") -> None:
+        super().__init__(not source.is_typed)
+        self._source, self._start = source, time.monotonic()
+        self.done = self.failed = 0
+
+    def advance(self, rows: int) -> None:
+        self.done += rows
+        rate = self.done / max(time.monotonic() - self._start, 1e-3)
+        self.show(self._source.share, f"{self.done:,} rows, {rate:,.0f} a second")
+
+    def refuse(self, row: BadRow) -> None:
+        self.failed += 1
+        self.clear()
+        click.echo(printable(f"{self._source.unit} {row.line}: {row.cause}"), err=True)
