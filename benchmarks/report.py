@@ -35,4 +35,9 @@ def format_report(report: dict[str, Any]) -> str:
         for result in results
         if result["fastest_fp32_peer"] and not result["peer"]
     ]
+    verdicts += [
+        "end to end, tokenizing included: rnnx {name} labels {sentences_per_second:,.0f} sentences "
+        "a second, and {file_sentences_per_second:,.0f} from a file to JSON".format(**result)
+        for result in report["end_to_end"]
+    ]
     return "\n".join([*lines, "", format_table(rows), "", *verdicts]).rstrip()

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from rnnx.benchmarks.arithmetic import multiply_adds
+from rnnx.benchmarks.end_to_end import end_to_end
 from rnnx.benchmarks.field import Field
 from rnnx.benchmarks.peers import pytorch
 from rnnx.benchmarks.timing import Contestant, latencies, turn_batches
@@ -58,6 +59,7 @@ def benchmark(
         for size in batch_sizes:
             _log.info("batch %d: checking and tuning the peers, then timing", size)
             results += compare(field, models, workload, size, seconds, threads)
+        from_text = end_to_end(opened, models, workload, seconds)
     return {
         "model": manifest.model,
         "precision": manifest.precision,
@@ -68,6 +70,7 @@ def benchmark(
         "mean_length": float(np.mean([len(row) for row in workload.rows])),
         "absent_peers": field.absent,
         "results": results,
+        "end_to_end": from_text,
     }
 
 

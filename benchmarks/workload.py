@@ -12,7 +12,7 @@ from rnnx.runtime.errors import InputError
 from rnnx.runtime.files.source import Source
 from rnnx.runtime.inputs import from_rows
 from rnnx.runtime.manifest import Manifest
-from rnnx.runtime.prediction import Predictor
+from rnnx.runtime.prediction import Predictor, Text
 
 ROWS_PER_TURN = 256
 
@@ -27,6 +27,7 @@ class Workload:
     name: str
     rows: list[Array]
     turn_rows: int = ROWS_PER_TURN  # Fewer for a heavy model. A turn is at least one batch.
+    texts: list[Text] | None = None  # Those that the rows came from.
 
     def batch(self, index: int, size: int) -> list[Array]:
         """Rows in their own order, round and round."""
@@ -40,13 +41,13 @@ def from_file(bundle: Bundle, path: Path) -> Workload:
     if not lines:
         raise InputError(f"{path} holds no text; give a text a line")
     try:
-        ids = Predictor(bundle).encode([line.value for line in lines]).rows
+        ids = Predictor(bundle).encode(texts := [line.value for line in lines]).rows
         rows = from_rows(bundle.manifest, ids).rows()
     except InputError as error:
         if error.row is None:
             raise
         raise InputError(f"{path}, line {lines[error.row].line}: {error.cause}") from error
-    return Workload(f"{len(rows)} texts of {path.name}", rows)
+    return Workload(f"{len(rows)} texts of {path.name}", rows, texts=texts)
 
 
 def random_rows(manifest: Manifest) -> Workload:
