@@ -13,7 +13,8 @@ from rnnx.models.checkpoint import read_checkpoint
 from rnnx.models.rnn import Rnn
 from rnnx.runtime.errors import InputError
 
-_TRAINED_ATTBILSTM = Path(__file__).parent / "weights" / "attbilstm.safetensors"
+_WEIGHTS = Path(__file__).parent / "weights"
+_TRAINED_ON = {"attbilstm": "SemEval-2010 Task 8", "bigru": "UD English EWT"}
 
 
 class _Sizes:
@@ -75,7 +76,8 @@ def load_model(
 ) -> RecurrentModel:
     """The model `attbilstm`, `bigru` or `rnn` in eval mode, sized from the checkpoint.
 
-    With no checkpoint, `attbilstm` has its trained weights and the others seeded random ones.
+    With no checkpoint, `attbilstm` is the trained relation classifier and `bigru` the trained
+    part-of-speech tagger. `rnn`, and `bigru` with `in_to_out`, have seeded random weights.
     """
     if name not in _BUILDERS:
         raise InputError(f"there is no model {name!r}; choose one of {', '.join(_BUILDERS)}")
@@ -84,9 +86,9 @@ def load_model(
     if checkpoint is not None:
         model = _from_checkpoint(name, Path(checkpoint), in_to_out)
         model.origin = f"checkpoint {Path(checkpoint).name}"
-    elif name == "attbilstm":
-        model = _from_checkpoint(name, _TRAINED_ATTBILSTM, in_to_out)
-        model.origin = "built in, trained on SemEval-2010 Task 8"
+    elif name in _TRAINED_ON and not in_to_out:
+        model = _from_checkpoint(name, _WEIGHTS / f"{name}.safetensors", in_to_out)
+        model.origin = f"built in, trained on {_TRAINED_ON[name]}"
     else:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)

@@ -114,7 +114,7 @@ class Source:
 
 def _recognised(head: str, columns: Columns) -> str:
     first = [line.strip() for line in head.splitlines() if line.strip()][:_HEAD_LINES]
-    if any("<e1>" in line and semeval.SENTENCE.fullmatch(line) for line in first[:3]):
+    if any("<e1>" in line and semeval.SENTENCE.fullmatch(line) for line in first):
         return "semeval"
     if any(_CONLLU_COMMENT.match(line) for line in first[:2]) or conllu.is_word_line(
         next((line for line in first if line[0] != "#"), "")

@@ -20,8 +20,8 @@ CAUSE = "The <e1>fire</e1> was caused by a faulty <e2>cable</e2>."
 def test_export_needs_only_the_models_name(run, name):
     report = run("export", "--model", name).stdout
     assert "longest row [2 x 4096]" in report
-    assert ("NOT TRAINED" in report) == (name != "attbilstm")
-    assert ("NOT TRAINED" in run("inspect", f"{name}.rnnx").stdout) == (name != "attbilstm")
+    assert ("NOT TRAINED" in report) == (name == "rnn")
+    assert ("NOT TRAINED" in run("inspect", f"{name}.rnnx").stdout) == (name == "rnn")
     assert run("verify", f"{name}.rnnx").stdout.split()[2:6] == ["cpu", "error", "ort", "error"]
 
 
@@ -139,6 +139,7 @@ def test_bench_reports_latency_throughput_and_ratios(run, bundle):
     report = json.loads(run(*bench, "--engine", "all", "--json").stdout)
     cpu, ort, *peers = report["results"]
     assert (cpu["name"], ort["name"], report["mean_length"]) == ("cpu", "ort", 13)
+    assert [each["name"] for each in report["end_to_end"]] == ["cpu", "ort"]
     assert [peer["name"].split()[0] for peer in peers] == ["ONNX", "PyTorch", "OpenVINO"]
     assert list(cpu["speedup"]) == [peer["name"] for peer in peers]
     assert all(peer["speedup"][peer["name"]] == 1 for peer in peers)
@@ -147,6 +148,7 @@ def test_bench_reports_latency_throughput_and_ratios(run, bundle):
     assert cpu["speedup_over_fastest"] == fastest == min(cpu["speedup"].values())
     table = run(*bench, "--plot", "plots/b.svg").stdout
     assert "x the fastest fp32 peer" in table
+    assert "tokenizing included: rnnx cpu labels" in table
     assert all(words in Path("plots/b.svg").read_text() for words in ("rnnx cpu", "batch 128"))
     assert all(word in table for word in ("p50", "p95", "p99", "rows/s", "vs ONNX", "vs PyTorch"))
 

@@ -35,9 +35,10 @@ def command(
     from rnnx.runtime.reference import Comparison
 
     module = load_model(model, checkpoint, in_to_out=in_to_out)
-    if checkpoint and model == "bigru" and not in_to_out:
+    foreign = checkpoint and module.tokenizer is None  # Not one that `rnnx train` wrote.
+    if foreign and model == "bigru" and not in_to_out:
         click.echo("note: if the model was built with in_to_out, add --in-to-out", err=True)
-    if checkpoint and not pad_to:
+    if foreign and not pad_to:
         click.echo(
             "note: each row will run at its own length. A model that was trained on rows padded "
             "to a fixed length N has learned that padding: export it with --pad-to N",

@@ -116,6 +116,11 @@ def test_no_text_is_cut_or_merged(read, name, data, texts):
     assert [row.value for row in read(name, data)] == texts
 
 
+def test_semevals_format_is_known_though_its_first_sentence_is_broken(read):
+    refused, last = read("t", FILES["t.txt"].replace('猫"', '猫" x'), labelled=True)
+    assert (refused.line, last[1:]) == (1, CLEAN[1])
+
+
 def test_other_columns_are_named_by_option(read):
     table = read("t", "a;Body;c\n1;x y;P Q\n", text="body", label="C", labelled=True, tags=True)
     assert pairs(table) == [(["x", "y"], ["P", "Q"])]

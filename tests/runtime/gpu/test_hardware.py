@@ -35,7 +35,7 @@ def test_closing_gives_the_memory_back(real_gpu, bundle):
     with gpu.opened():
         for _ in range(5):
             with rnnx.load(bundle("default-bigru"), real_gpu) as model:
-                model.run([np.zeros((4096, 100))] * 4)
+                model.run([np.zeros(4096, int)] * 4)
                 during = gpu.call("cuMemGetInfo")
             free.append(gpu.call("cuMemGetInfo"))
     # The first load leaves the libraries' own kernels behind.
