@@ -2,5 +2,6 @@
 
 from rnnx.export.parity import ParityError
 from rnnx.export.pipeline import export_model
+from rnnx.export.scan import scan
 
-__all__ = ["ParityError", "export_model"]
+__all__ = ["ParityError", "export_model", "scan"]

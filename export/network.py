@@ -13,7 +13,7 @@ from rnnx.runtime.manifest import TensorSpec
 
 Network = dict[str, Any]
 
-_PARTS = ("input.weight", "recurrent.weight", "input.bias", "recurrent.bias")
+PARTS = ("input.weight", "recurrent.weight", "input.bias", "recurrent.bias")
 
 
 def check_layers(module: RecurrentModel) -> None:
@@ -84,7 +84,7 @@ def _stack(rnn: nn.RNNBase, weights: dict[str, Tensor]) -> Network:
     for index in range(rnn.num_layers):
         directions = layer_weights(rnn, index)
         for side, tensors in zip(("forward", "backward"), directions, strict=False):
-            for part, tensor in zip(_PARTS, tensors, strict=False):
+            for part, tensor in zip(PARTS, tensors, strict=False):
                 weights[f"layers.{index}.{side}.{part}"] = tensor
         layers.append(
             {

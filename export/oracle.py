@@ -1,15 +1,12 @@
-"""What the PyTorch module itself gives on a probe, and how closely an export must match."""
+"""What the model itself gives on a probe, and how closely an export must match."""
 
-import copy
+import abc
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from rnnx.export.half import with_rounded_steps
-from rnnx.export.probes import Probe
-from rnnx.models.base import RecurrentModel
-from rnnx.runtime.batch import Array, step_mask
+from rnnx.export.probes import Feed, Probe
+from rnnx.runtime.batch import Array
 from rnnx.runtime.manifest import Manifest
 
 RTOL = 1e-4
@@ -29,8 +26,9 @@ class Expected:
 
     @property
     def atol(self) -> float:
-        if share := _SHARES.get(self.precision):
-            return COARSE_ATOL + share * float(np.abs(self.values).max())
+        if self.values.dtype.kind == "f" and (share := _SHARES.get(self.precision)):
+            largest = np.abs(self.values).max(initial=0, where=np.isfinite(self.values))
+            return COARSE_ATOL + share * float(largest)
         return _ATOL + _NOISE_FACTOR * self.noise
 
     @property
@@ -38,55 +36,63 @@ class Expected:
         return _NOISE_FACTOR * self.noise > _ILL_CONDITIONED
 
 
-class Oracle:
-    def __init__(self, module: RecurrentModel, manifest: Manifest) -> None:
-        self._float32 = module
-        self._float64 = copy.deepcopy(module).double()
-        self._manifest = manifest
-        self._rounded = with_rounded_steps(module) if manifest.precision == "fp16" else None
+class Oracle(abc.ABC):
+    @abc.abstractmethod
+    def run(self, probe: Probe, exact: bool = True) -> Feed:
+        """In float64, or if not `exact` in float32."""
 
-    def expect(self, x: Array, lengths: Array) -> dict[str, Expected]:
-        exact, single = self._run(self._float64, x, lengths), self._run(self._float32, x, lengths)
-        precision = self._manifest.precision
-        with np.errstate(invalid="ignore"):
-            return {
-                name: Expected(values, float(np.abs(single[name] - values).max()), precision)
-                for name, values in exact.items()
-            }
+    def expect(self, probe: Probe, precision: str) -> dict[str, Expected]:
+        exact, single = self.run(probe), self.run(probe, exact=False)
+        return {
+            name: Expected(values, _distance(single[name], values), precision)
+            for name, values in exact.items()
+        }
 
-    def estimates(self, x: Array, lengths: Array) -> dict[str, dict[str, Array]]:
+    def estimates(self, probe: Probe) -> dict[str, Feed]:
         """The outputs of what stands in for hardware that the gate does not have, by its name."""
-        return {"rounded": self._run(self._rounded, x, lengths)} if self._rounded else {}
+        return {}
 
-    def ignores_padding(self, probe: Probe) -> bool:
-        """Whether each row gives what it gives alone, with noise or NaN (or id -1) behind it."""
-        poison = np.nan if self._manifest.sequence.vocabulary is None else -1
-        batches = [
-            self._run(self._float64, x, probe.lengths) for x in (probe.x, probe.filled(poison))
-        ]
-        for row, length in enumerate(probe.lengths):
-            alone = self._run(self._float64, probe.x[row, None, :length], probe.lengths[row, None])
-            for batch in batches:
-                for name, (values,) in alone.items():
-                    if not np.allclose(batch[name][row, : len(values)], values, 1e-9, 1e-9):
-                        return False
-        return True
+    def faults(self, probe: Probe) -> list[str]:
+        """What the model itself does on a small probe and must not."""
+        return []
 
-    @torch.no_grad()
-    def _run(self, module: RecurrentModel, x: Array, lengths: Array) -> dict[str, Array]:
-        steps = torch.from_numpy(x)
-        if steps.is_floating_point():
-            steps = steps.to(next(module.parameters()).dtype)
-        # Rows that fill the rectangle go without lengths, as they do through the originals.
-        given = None if lengths.min() == x.shape[1] else torch.from_numpy(lengths)
-        first, *others = self._manifest.outputs
-        # The first output is taken from the module's own call, with its hooks and overrides.
-        outputs = {first.name: module(steps, given).numpy()}
-        if first.role == "step":
-            outputs[first.name] = np.where(
-                step_mask(lengths, x.shape[1])[:, :, None], outputs[first.name], 0
-            )
-        if others:
-            named = module._outputs(steps, given)
-            outputs |= {spec.name: named[spec.name].numpy() for spec in others}
-        return outputs
+    def explain(self, failed: list[Probe]) -> list[str]:
+        """Where the graph goes wrong on these probes."""
+        return []
+
+    def row_that_differs(
+        self, manifest: Manifest, probe: Probe, *paddings: Probe, tolerance: float = 1e-9
+    ) -> int | None:
+        """The first row that gives another result alone than in any of these paddings of it."""
+        batches = [self.run(padded) for padded in paddings or [probe]]
+        for row in range(probe.rows):
+            alone = self.run(lone := probe.take([row], trim=True))
+            for spec in manifest.outputs:
+                own = spec.rows_first(alone[spec.name])[0]
+                for batch in batches:
+                    among = spec.rows_first(batch[spec.name])[row]
+                    if spec.role == "step":
+                        steps = lone.real(spec).shape[1]
+                        own, among = own[:steps], among[:steps]
+                    if own.shape != among.shape or not np.allclose(
+                        among, own, tolerance, tolerance
+                    ):
+                        return row
+        return None
+
+
+def without_nan_in_padding(steps: Array, real: Array) -> Array:
+    """A softmax over nothing but padding gives NaN, which no caller reads. It is rows first."""
+    real = real[:, : steps.shape[1]]
+    if steps.dtype.kind != "f" or real.shape != steps.shape[:2]:
+        return steps
+    steps = steps.copy()
+    steps[~real] = np.nan_to_num(steps[~real], posinf=np.inf, neginf=-np.inf)
+    return steps
+
+
+def _distance(single: Array, exact: Array) -> float:
+    """A masked score is infinite in both, and that is no distance."""
+    with np.errstate(invalid="ignore"):
+        apart = np.abs(single.astype(np.float64) - exact)
+    return float(apart.max(initial=0, where=single != exact))

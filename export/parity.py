@@ -1,4 +1,4 @@
-"""The gate: the graph and the fused engine against the PyTorch module in float64."""
+"""The gate: the graph and the fused engine against the model itself, in float64."""
 
 import collections
 from collections.abc import Iterable, Iterator
@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from rnnx.export.oracle import COARSE_ATOL, RTOL, Expected, Oracle
-from rnnx.export.probes import Probe, probes
-from rnnx.models.base import RecurrentModel
+from rnnx.export.oracle import COARSE_ATOL, RTOL, Expected, Oracle, without_nan_in_padding
+from rnnx.export.probes import Feed, Probe
 from rnnx.runtime.batch import Array, Outputs, Ragged
 from rnnx.runtime.bundle import GRAPH, Bundle
 from rnnx.runtime.engines.base import Options
 from rnnx.runtime.engines.ort import Graph
 from rnnx.runtime.errors import EngineError, Error
-from rnnx.runtime.manifest import Manifest
+from rnnx.runtime.manifest import Manifest, TensorSpec
 from rnnx.runtime.model import Model
 from rnnx.runtime.reference import CLASS, Comparison, compare, comparison_table, reference_tensors
 
@@ -54,12 +53,19 @@ class Findings:
         return [asdict(comparison) for comparison in self.comparisons]
 
     def keep(self, manifest: Manifest, probe: Probe, expected: dict[str, Expected]) -> None:
-        mask = probe.mask
-        kept: Outputs = {manifest.sequence.name: Ragged.of(probe.x[mask], probe.lengths)}
-        for spec in manifest.outputs:
-            kept[spec.name] = values = expected[spec.name].values
+        kept: Outputs = {}
+        for spec in manifest.given:
+            kept[spec.name] = values = probe.values[spec.name]
             if spec.role == "step":
-                kept[spec.name] = Ragged.of(values[:, : mask.shape[1]][mask], probe.lengths)
+                kept[spec.name] = Ragged.of(
+                    values[probe.masks[spec.axis]], probe.lengths[spec.axis]
+                )
+        for spec in manifest.outputs:
+            values = spec.rows_first(expected[spec.name].values).astype(np.float64)
+            kept[spec.name] = values
+            if spec.role == "step":
+                real = probe.real(spec)[:, : values.shape[1]]
+                kept[spec.name] = Ragged.of(values[:, : real.shape[1]][real], real.sum(axis=1))
         self.tensors |= reference_tensors(len(self.references), kept)
         atol = {name: output.atol for name, output in expected.items()}
         self.references.append({"name": probe.name, "atol": atol, "rtol": RTOL})
@@ -69,83 +75,130 @@ def report(comparisons: Iterable[Comparison], precision: str) -> str:
     return f"{comparison_table(comparisons)}\n{_LEGENDS.get(precision, '')}".rstrip()
 
 
-def run_gate(module: RecurrentModel, draft: Bundle) -> Findings:
-    """Raises `ParityError` unless every probe passes on both the graph and the `cpu` engine."""
-    manifest = draft.manifest
-    try:
-        graph, fused = Graph(draft.files[GRAPH], 1), Model(draft, "cpu", Options.checked())
-    except EngineError as error:
-        raise ParityError(f"{_FAILED}: {error}") from error
-    oracle = Oracle(module, manifest)
-    findings, problems = Findings(), list(_frozen_axes(graph, manifest))
-    changes: dict[str, list[bool]] = collections.defaultdict(list)
-    for probe in probes(manifest):
-        x, lengths = _as_run(manifest, probe)
-        expected = oracle.expect(x, lengths)
-        if not all(np.isfinite(output.noise) for output in expected.values()):
-            raise ParityError(
-                f"{_FAILED}: the module itself gives NaN or infinity on the probe '{probe.name}'; "
-                "check its weights"
+class Gate:
+    """The probes, and what the model gives on each."""
+
+    def __init__(self, oracle: Oracle, manifest: Manifest, probes: Iterable[Probe]) -> None:
+        self._oracle, self._cases = oracle, []
+        pad_to = manifest.padding.pad_to
+        for probe in probes:
+            as_run = probe if pad_to is None else probe.filled(time=pad_to).whole()
+            expected = oracle.expect(as_run, manifest.precision)
+            if not all(np.isfinite(output.noise) for output in expected.values()):
+                raise ParityError(
+                    f"{_FAILED}: the module itself gives NaN or infinity on the probe "
+                    f"'{probe.name}'; check its weights"
+                )
+            self._cases.append((probe, as_run, expected))
+
+    def passes_fused(self, draft: Bundle) -> bool:
+        """Whether the draft's description computes the model, in fp32."""
+        draft = replace(draft, manifest=replace(draft.manifest, precision="fp32"))
+        with Model(draft, "cpu", Options.checked()) as fused:
+            return all(
+                comparison.passed
+                for probe, as_run, expected in self._cases
+                for comparison in _compared(
+                    draft.manifest, probe, as_run, "cpu", fused.run_padded(**as_run.feed), expected
+                )
             )
-        feed = {manifest.sequence.name: x, "lengths": lengths}
+
+    def run(self, draft: Bundle) -> Findings:
+        """Raises `ParityError` unless every probe passes on the graph, and on `cpu` if it can."""
+        manifest, oracle = draft.manifest, self._oracle
         try:
-            # Straight into the graph, noise and all, as another runtime would feed it.
-            results = {
-                "graph": dict(zip(expected, graph.run(feed), strict=True)),
-                **oracle.estimates(x, lengths),
-                "cpu": fused.run_padded(**feed),
-            }
+            graph = Graph(draft.files[GRAPH], 1)
+            fused = Model(draft, "cpu", Options.checked()) if manifest.network else None
         except EngineError as error:
-            problems.append(f"on the probe '{probe.name}', {error}")
-            results = {}
-        for engine, outputs in results.items():
-            findings.comparisons += _compared(probe, engine, outputs, expected)
-            if manifest.precision != "fp32" and "scores" in expected:
-                changes[engine] += _class_changes(probe, outputs["scores"], expected["scores"])
-        if probe.small:
-            if not oracle.ignores_padding(probe):
-                problems.append(f"on the probe '{probe.name}', the module depends on its padding")
-            if not any(output.ill_conditioned for output in expected.values()):
-                findings.keep(manifest, probe, expected)
+            raise ParityError(f"{_FAILED}: {error}") from error
+        findings, problems, wrong = Findings(), list(_frozen_axes(graph, manifest)), []
+        changes: dict[str, list[bool]] = collections.defaultdict(list)
+        for probe, as_run, expected in self._cases:
+            feed = as_run.feed
+            try:
+                # Straight into the graph, noise and all, as another runtime would feed it.
+                results = {"graph": dict(zip(expected, graph.run(feed), strict=True))}
+                results |= oracle.estimates(as_run)
+                results |= {"cpu": fused.run_padded(**feed)} if fused else {}
+            except EngineError as error:
+                problems.append(f"on the probe '{probe.name}', {error}")
+                results = {}
+            for engine, outputs in results.items():
+                compared = list(_compared(manifest, probe, as_run, engine, outputs, expected))
+                findings.comparisons += compared
+                wrong += [as_run] * (engine == "graph" and not all(c.passed for c in compared))
+                if manifest.precision != "fp32" and (name := _scores(manifest)):
+                    changes[engine] += _class_changes(outputs[name], expected[name])
+            if probe.small:
+                problems += [f"on the probe '{probe.name}', {f}" for f in oracle.faults(probe)]
+                if not manifest.built_in and not as_run.full:
+                    if not manifest.padding.ignored:
+                        continue
+                    # The runtime pads with this value, and the model may not ignore any other.
+                    expected = oracle.expect(probe.filled(), manifest.precision)
+                if not any(output.ill_conditioned for output in expected.values()):
+                    findings.keep(manifest, probe, expected)
 
-    for engine, changed in changes.items():
-        if changed:
-            share, most = float(np.mean(changed)), _MOST_CLASS_CHANGES
-            name = f"{len(changed)} predictions"
-            findings.comparisons.append(Comparison(name, engine, CLASS, share, most, share <= most))
-    if not findings.references:
-        problems.append("every short probe is ill-conditioned, so no engine could be checked")
-    failed = {comparison.engine for comparison in findings.comparisons if not comparison.passed}
-    problems += [_REMEDY.format(manifest.precision)] * (
-        _WITNESSES.get(manifest.precision) in failed
-    )
-    if problems or failed:
-        table = report(findings.comparisons, manifest.precision)
-        raise ParityError("\n".join([_FAILED, table, *problems]))
-    return findings
-
-
-def _as_run(manifest: Manifest, probe: Probe) -> tuple[Array, Array]:
-    time = manifest.padding.pad_to
-    if time is None:
-        return probe.x, probe.lengths
-    return probe.filled(manifest.sequence.pad_value, time), np.full_like(probe.lengths, time)
+        for engine, changed in changes.items():
+            if changed:
+                share, most = float(np.mean(changed)), _MOST_CLASS_CHANGES
+                name = f"{len(changed)} predictions"
+                findings.comparisons += [
+                    Comparison(name, engine, CLASS, share, most, share <= most)
+                ]
+        if not findings.references:
+            problems.append("every short probe is ill-conditioned, so no engine could be checked")
+        failed = {each.engine for each in findings.comparisons if not each.passed}
+        if _WITNESSES.get(manifest.precision) in failed:
+            problems.append(_REMEDY.format(manifest.precision))
+        if problems or failed:
+            problems += oracle.explain(wrong) if wrong else []
+            table = report(findings.comparisons, manifest.precision)
+            raise ParityError("\n".join([_FAILED, table, *problems]))
+        return findings
 
 
 def _compared(
-    probe: Probe, engine: str, outputs: dict[str, Array], expected: dict[str, Expected]
+    manifest: Manifest,
+    probe: Probe,
+    as_run: Probe,
+    engine: str,
+    outputs: Feed,
+    expected: dict[str, Expected],
 ) -> Iterator[Comparison]:
-    for name, want in expected.items():
-        if (engine, want.precision) == ("graph", "int8"):
-            want = replace(want, precision="fp32")
-        worst, passed = compare(outputs[name], want.values, want.atol, RTOL)
+    for spec in manifest.outputs:
+        got, want = outputs[spec.name], expected[spec.name]
+        exact = (engine, want.precision) == ("graph", "int8")
+        want = replace(want, precision="fp32" if exact else manifest.precision)
+        if spec.role == "step" and not manifest.built_in:
+            got = _as_the_module_pads(spec, as_run, got, want.values)
+        worst, passed = compare(got, want.values, want.atol, RTOL)
         # Only a long probe is let off its numbers, and then not its shape and finiteness.
         excused = want.ill_conditioned and not probe.short
         passed = bool(worst < np.inf) if excused else passed
-        yield Comparison(probe.name, engine, name, worst, want.atol, passed, excused)
+        yield Comparison(probe.name, engine, spec.name, worst, want.atol, passed, excused)
 
 
-def _class_changes(probe: Probe, scores: Array, want: Expected) -> list[bool]:
+def _as_the_module_pads(spec: TensorSpec, probe: Probe, got: Array, wanted: Array) -> Array:
+    """Cut where the module cuts its padding off, and with the oracle's zeros for NaN there."""
+    real = probe.real(spec)
+    if got.ndim != wanted.ndim or spec.rows_first(got).shape[0] != len(real):
+        return got
+    got, time = spec.rows_first(got), spec.rows_first(wanted).shape[1]
+    if got.shape[1] == real.shape[1] and not real[:, time:].any():
+        got = got[:, :time]
+    return spec.graph_order(without_nan_in_padding(got, real))
+
+
+def _scores(manifest: Manifest) -> str | None:
+    """The output that has a score for each class."""
+    first = manifest.outputs[0]
+    if manifest.built_in:
+        return first.name if first.name == "scores" else None
+    return first.name if isinstance(first.shape[-1], int) and first.role != "state" else None
+
+
+def _class_changes(scores: Array, want: Expected) -> list[bool]:
     """For each row or step whose class is not nearly a tie: whether it changed."""
     if scores.shape != want.values.shape or scores.shape[-1] < 2 or want.ill_conditioned:
         return []
@@ -158,5 +211,6 @@ def _frozen_axes(graph: Graph, manifest: Manifest) -> Iterator[str]:
     declared = (*graph.session.get_inputs(), *graph.session.get_outputs())
     for value, spec in zip(declared, (*manifest.inputs, *manifest.outputs), strict=True):
         for size, axis in zip(value.shape, spec.shape, strict=False):
-            if isinstance(axis, str) and isinstance(size, int):
+            fixed = axis != "batch" and manifest.padding.pad_to and not manifest.built_in
+            if isinstance(axis, str) and isinstance(size, int) and not fixed:
                 yield f"the {axis} axis of {spec.name} is frozen at {size}"

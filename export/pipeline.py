@@ -1,28 +1,38 @@
 """`export_model`: describe, trace, prove parity, publish."""
 
-import copy
 import importlib.metadata
 import logging
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 import safetensors.numpy
 import torch
 
+from rnnx.export.built_in import BuiltInOracle
 from rnnx.export.graph import trace_graph
 from rnnx.export.network import check_layers, describe, signature
-from rnnx.export.parity import run_gate
+from rnnx.export.parity import Findings, Gate
+from rnnx.export.probes import probes
 from rnnx.export.publish import checked_destination, publish
+from rnnx.export.users.conversion import Conversion
+from rnnx.export.users.module import ModuleSubject, private_copy
+from rnnx.export.users.onnx_file import OnnxSubject
+from rnnx.export.users.source import ORIGINS
+from rnnx.export.users.subject import Subject
 from rnnx.models import AttBiLSTM, BiGRU, Rnn
 from rnnx.models.base import RecurrentModel
 from rnnx.runtime.bundle import GRAPH, REFERENCE, TOKENIZER, WEIGHTS, Bundle, fingerprint
-from rnnx.runtime.errors import InputError, first_line
+from rnnx.runtime.errors import InputError
 from rnnx.runtime.manifest import PRECISIONS, Limits, Manifest, Padding
 from rnnx.runtime.text import Tokenizer
 
 _log = logging.getLogger("rnnx")
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
 
 _NAMES = {AttBiLSTM: "attbilstm", BiGRU: "bigru", Rnn: "rnn"}
 # The gate runs PyTorch at the limits, so these bound its time and memory.
@@ -32,9 +42,11 @@ _MOST_WEIGHT_BYTES = 2_000_000_000
 
 
 def export_model(
-    module: torch.nn.Module,
+    module: torch.nn.Module | str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
+    example: Any = None,
+    axes: Mapping[str, str] | None = None,
     precision: str = "fp32",
     max_batch: int = 256,
     max_length: int | None = None,
@@ -43,79 +55,123 @@ def export_model(
     tokenizer: str | None = None,
     labels: Sequence[str] | None = None,
 ) -> Path:
-    """Writes a bundle of an `AttBiLSTM`, `BiGRU` or `Rnn`, if it matches the module.
+    """Writes a bundle of a module or of an ONNX file, if it matches the original.
 
-    The module is left as it was, and is exported as in eval mode. `max_length` defaults to 4,096.
+    The module is left as it was, and is exported as in eval mode. Any but an `AttBiLSTM`, `BiGRU`
+    or `Rnn` needs an `example`: the arguments of `forward`, as a tuple or a dict, or a function of
+    `(batch, time)` that gives them. `axes` states what the example leaves ambiguous, as in
+    `{"x": "time,batch", "n": "lengths"}`. `max_length` defaults to 4,096.
     `precision` is fp32, fp16 for a recurrence in half precision on a GPU, or int8 for `cpu`.
     `pad_to` is for a model trained on rows padded to that length, with zeros or `pad_id`.
     `tokenizer` is the text of a Hugging Face `tokenizer.json`, and `labels` are in class order.
     Returns the bundle's real path.
     """
-    name = next((name for kind, name in _NAMES.items() if isinstance(module, kind)), None)
-    if name is None or not isinstance(module, RecurrentModel):
-        raise InputError(
-            f"cannot export a {type(module).__name__}; give an AttBiLSTM, BiGRU or Rnn of "
-            "rnnx.models, into which the originals' state dicts load unchanged"
-        )
     if precision not in PRECISIONS:
         raise InputError(
             f"there is no precision {precision!r}; choose one of {', '.join(PRECISIONS)}"
         )
+    if not isinstance(axes, Mapping | None):
+        raise InputError('axes must be a dict, as in {"x": "batch,time"}')
     limits = _limits(max_batch, max_length, pad_to)
-    if pad_id is not None and pad_to is None:
-        raise InputError("pad_id has no effect without pad_to; give both, or leave pad_id out")
-    check_layers(module)
+    pad_to = pad_to and limits.max_length
     out = checked_destination(out)
-    if 4 * sum(parameter.numel() for parameter in module.parameters()) > _MOST_WEIGHT_BYTES:
-        raise InputError("the weights pass 2 GB, which one ONNX file cannot hold; shrink the model")
+    if isinstance(module, RecurrentModel):
+        tokenizer = module.tokenizer if tokenizer is None else tokenizer
+        labels = module.labels if labels is None else labels
+    if example is None and not axes and isinstance(module, AttBiLSTM | BiGRU | Rnn):
+        built_in = _BuiltIn(module, precision, limits, pad_to, pad_id)
+        manifest, run = built_in.manifest, built_in.run
+    else:
+        subject, stated = _subject(module, example, precision), max_length is not None
+        pad_id = pad_id and _whole("pad_id", pad_id, 0, 1 << 31)
+        conversion = Conversion(subject, axes or {}, precision, limits, stated, pad_to, pad_id)
+        manifest, run = conversion.manifest, conversion.run
+    labels = None if labels is None else _checked_labels(labels, manifest)
+    files = {} if tokenizer is None else {TOKENIZER: _checked_tokenizer(tokenizer, manifest)}
 
-    try:
-        module = copy.deepcopy(module).to("cpu", torch.float32).eval()
-    except (RuntimeError, TypeError) as error:
-        raise InputError(
-            f"the module cannot be copied ({first_line(error)}); "
-            "load its state dict into a new one, and export that"
-        ) from error
-    for key, tensor in module.state_dict().items():
-        if not tensor.isfinite().all():  # The probes reach only some of an embedding's rows.
-            raise InputError(f"{key} holds NaN or infinity; export an earlier checkpoint")
-        if precision == "fp16" and not tensor.half().isfinite().all():
-            raise InputError(f"{key} holds values too large for fp16; export in fp32")
-    network, weights = describe(module)
-    inputs, outputs = signature(
-        network,
-        _whole("pad_id", 0 if pad_id is None else pad_id, 0, network.get("vocabulary", 1) - 1),
-    )
-    labels = module.labels if labels is None else labels
-    manifest = Manifest(
-        model=name,
-        weights=module.origin,
-        precision=precision,
-        inputs=inputs,
-        outputs=outputs,
-        limits=limits,
-        padding=Padding(ignored=True, pad_to=pad_to and limits.max_length),  # The gate checks it.
-        labels=None if labels is None else _checked_labels(labels, *outputs[0].item_shape),
-        network=network,
-        tools={n: importlib.metadata.version(n) for n in ("rnnx", "torch", "onnx", "onnxscript")},
-    )
-    files = {WEIGHTS: safetensors.numpy.save(weights)}
-    if (tokenizer := module.tokenizer if tokenizer is None else tokenizer) is not None:
-        files[TOKENIZER] = _checked_tokenizer(tokenizer, manifest)
-
-    _log.info("tracing the graph")
-    files[GRAPH] = trace_graph(module, manifest).SerializeToString()
-    _log.info("checking parity with PyTorch")
-    findings = run_gate(module, Bundle(manifest, files))
-    files[REFERENCE] = safetensors.numpy.save(findings.tensors)
+    draft, findings = run()
+    files |= {**draft.files, REFERENCE: safetensors.numpy.save(findings.tensors)}
     manifest = replace(
-        manifest,
+        draft.manifest,
+        labels=labels,
         references=findings.references,
         parity=findings.report,
+        tools={n: importlib.metadata.version(n) for n in ("rnnx", "torch", "onnx", "onnxscript")},
         files={file: fingerprint(data) for file, data in sorted(files.items())},
     )
     publish(Bundle(manifest, files), out)
     return out
+
+
+class _BuiltIn:
+    def __init__(
+        self,
+        module: RecurrentModel,
+        precision: str,
+        limits: Limits,
+        pad_to: int | None,
+        pad_id: int | None,
+    ) -> None:
+        if pad_id is not None and pad_to is None:
+            raise InputError("pad_id has no effect without pad_to; give both, or leave pad_id out")
+        check_layers(module)
+        self._module = _checked_copy(module, precision)
+        network, self._weights = describe(self._module)
+        pad_id = _whole("pad_id", pad_id or 0, 0, network.get("vocabulary", 1) - 1)
+        name = next(name for kind, name in _NAMES.items() if isinstance(module, kind))
+        padding = Padding(ignored=True, pad_to=pad_to)  # The gate checks it.
+        self.manifest = Manifest(
+            name,
+            module.origin,
+            precision,
+            *signature(network, pad_id),
+            limits,
+            padding,
+            None,
+            network,
+        )
+
+    def run(self) -> tuple[Bundle, Findings]:
+        module, manifest = self._module, self.manifest
+        _log.info("tracing the graph")
+        graph = trace_graph(module, manifest).SerializeToString()
+        draft = Bundle(manifest, {GRAPH: graph, WEIGHTS: safetensors.numpy.save(self._weights)})
+        _log.info("checking parity with PyTorch")
+        return draft, Gate(BuiltInOracle(module, manifest), manifest, probes(manifest)).run(draft)
+
+
+def _subject(model: Any, example: Any, precision: str) -> Subject:
+    if precision == "fp16":
+        raise InputError("fp16 is for the built-in architectures; export this model in fp32")
+    if isinstance(model, str | os.PathLike):
+        if example is not None:
+            raise InputError("an ONNX file declares its inputs; leave the example out")
+        return OnnxSubject(Path(model))
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"cannot export a {type(model).__name__}; give a torch.nn.Module or an ONNX file's path"
+        )
+    if example is None:
+        raise InputError(
+            f"cannot export a {type(model).__name__} without an example of its arguments; "
+            "give example=(x, lengths), or --example FILE.py:FUNCTION"
+        )
+    origin = ORIGINS.get(model, "a PyTorch module")
+    return ModuleSubject(_checked_copy(model, precision), origin, example)
+
+
+def _checked_copy(module: _Module, precision: str) -> _Module:
+    if 4 * sum(parameter.numel() for parameter in module.parameters()) > _MOST_WEIGHT_BYTES:
+        raise InputError("the weights pass 2 GB, which one ONNX file cannot hold; shrink the model")
+    module = private_copy(module)
+    for key, tensor in module.named_parameters():
+        # The probes reach only some of an embedding's rows. A user's CRF may forbid some moves.
+        forbids = not isinstance(module, RecurrentModel) and not key.endswith("weight")
+        if not (tensor.isfinite() | (tensor.isneginf() & forbids)).all():
+            raise InputError(f"{key} holds NaN or infinity; export an earlier checkpoint")
+        if precision == "fp16" and not tensor.half().isfinite().all():
+            raise InputError(f"{key} holds values too large for fp16; export in fp32")
+    return module
 
 
 def _whole(name: str, value: int, least: int, most: int) -> int:
@@ -134,7 +190,8 @@ def _limits(max_batch: int, max_length: int | None, pad_to: int | None) -> Limit
     return Limits(_whole("max_batch", max_batch, 1, _MOST_ROWS), length)
 
 
-def _checked_labels(labels: Sequence[str], classes: int) -> list[str]:
+def _checked_labels(labels: Sequence[str], manifest: Manifest) -> list[str]:
+    classes = math.prod(manifest.outputs[0].item_shape)
     if isinstance(labels, Mapping | Set | str | bytes) or not isinstance(labels, Iterable):
         raise InputError(f"labels is a {type(labels).__name__}; give a list in class order")
     names = [str(label) for label in labels]
@@ -148,8 +205,10 @@ def _checked_labels(labels: Sequence[str], classes: int) -> list[str]:
 
 def _checked_tokenizer(definition: str, manifest: Manifest) -> bytes:
     vocabulary = manifest.sequence.vocabulary
-    if vocabulary is None:
-        raise InputError("only a model with token input takes a tokenizer; leave it out")
+    if vocabulary is None or len(manifest.given) > 1 or manifest.sequence.item_shape:
+        raise InputError(
+            "only a model with token input, and no other, takes a tokenizer; leave it out"
+        )
     if (largest := Tokenizer(definition).largest_id()) >= vocabulary:
         raise InputError(
             f"the tokenizer gives ids up to {largest}, and the embedding has {vocabulary} rows; "

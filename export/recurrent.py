@@ -5,6 +5,7 @@ export after a process's first. Emitting the nodes ourselves avoids both.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 OPSET = 18
 
 # Where each of ONNX's gates stands in PyTorch's stack: iofc from ifgo, and zrh from rzn.
-_GATE_ORDER = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2)}
+GATE_ORDER = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN_TANH": (0,), "RNN_RELU": (0,)}
 
 
 def layer_weights(rnn: nn.RNNBase, layer: int) -> list[list[Tensor]]:
@@ -32,7 +33,7 @@ class OnnxRecurrence(nn.Module):
         # Reordered here, not in the graph: the optimiser folds only small constants.
         for layer in range(rnn.num_layers):
             w, r, w_bias, r_bias = (
-                torch.stack([_reordered(weight, rnn.mode) for weight in kind])
+                torch.stack([reordered(weight, rnn.mode) for weight in kind])
                 for kind in zip(*layer_weights(rnn, layer), strict=True)
             )
             self.register_buffer(f"W{layer}", w)
@@ -56,28 +57,30 @@ class OnnxRecurrence(nn.Module):
 
 
 def recurrent_node(
-    rnn: nn.RNNBase, inputs: Sequence[Tensor | None], directions: int
+    rnn: nn.RNNBase, inputs: Sequence[Tensor | None], directions: int, cells: bool = False
 ) -> Sequence[Tensor]:
-    """One node's steps and final state, from ONNX's own inputs."""
-    attributes: dict[str, int | str] = {
+    """One node's steps, final state and, if asked, final cells, from ONNX's own inputs."""
+    attributes: dict[str, Any] = {
         "hidden_size": rnn.hidden_size,
         "direction": "bidirectional" if directions == 2 else "forward",
     }
     if rnn.mode == "GRU":
         attributes["linear_before_reset"] = 1
+    if rnn.mode == "RNN_RELU":
+        attributes["activations"] = ["Relu"] * directions
     x = inputs[0]
     assert x is not None
     state = (directions, x.shape[1], rnn.hidden_size)
     return torch.onnx.ops.symbolic_multi_out(
-        rnn.mode,
+        rnn.mode.partition("_")[0],
         inputs,
-        dict(attributes),
-        dtypes=(x.dtype, x.dtype),
-        shapes=((x.shape[0], *state), state),
+        attributes,
+        dtypes=[x.dtype] * (2 + cells),
+        shapes=[(x.shape[0], *state), *[state] * (1 + cells)],
         version=OPSET,
     )
 
 
-def _reordered(weight: Tensor, mode: str) -> Tensor:
-    gates = weight.chunk(len(_GATE_ORDER[mode]))
-    return torch.cat([gates[index] for index in _GATE_ORDER[mode]])
+def reordered(weight: Tensor, mode: str) -> Tensor:
+    order = list(GATE_ORDER[mode])
+    return torch.unflatten(weight, 0, (len(order), -1))[order].flatten(0, 1)

@@ -49,10 +49,15 @@ def comparison_table(comparisons: Iterable[Comparison]) -> str:
 
 def compare(got: Array, expected: Array, atol: float, rtol: float) -> tuple[float, bool]:
     """The largest difference, and whether every value is within its tolerance."""
-    if got.shape != expected.shape or not (np.isfinite(got).all() and np.isfinite(expected).all()):
+    if got.shape != expected.shape:
         return np.inf, False
-    difference = np.abs(got.astype(np.float64) - expected)
-    return float(difference.max()), bool((difference <= atol + rtol * np.abs(expected)).all())
+    apart = got != expected  # A masked score is infinite in both.
+    got, expected = got[apart].astype(np.float64), expected[apart].astype(np.float64)
+    if not (np.isfinite(got).all() and np.isfinite(expected).all()):
+        return np.inf, False
+    difference = np.abs(got - expected)
+    within = difference <= atol + rtol * np.abs(expected)
+    return float(difference.max(initial=0)), bool(within.all())
 
 
 def reference_tensors(index: int, tensors: Outputs) -> dict[str, Array]:

@@ -18,7 +18,7 @@ def python(code):
     ("package", "names"),
     [
         (rnnx, "BundleError EngineError Error InputError Model load"),
-        (rnnx.export, "ParityError export_model"),
+        (rnnx.export, "ParityError export_model scan"),
         (rnnx.models, "AttBiLSTM Attention BiGRU Rnn load_model"),
         (rnnx.benchmarks, "benchmark"),
     ],

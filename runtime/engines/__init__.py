@@ -61,10 +61,10 @@ def check_choice(name: str, options: Options) -> None:
 
 
 def obstacle(name: str, manifest: Manifest) -> str | None:
-    """Why the engine cannot run this model, as export found."""
+    """Why a fused engine cannot run this model. Another TensorRT than export's may yet."""
     if ENGINES[name].fused and manifest.network is None:
         return manifest.obstacles.get("fused", "the bundle has no description for it")
-    return manifest.obstacles.get(name)
+    return None
 
 
 def check_bundle(name: str, manifest: Manifest) -> None:

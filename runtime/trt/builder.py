@@ -27,11 +27,9 @@ def compile_plan(
         return _compile(trt, gpu, bundle, profiles, _progress_monitor(trt.api, interrupts))
 
 
-def _compile(
-    trt: TensorRT, gpu: Gpu | None, bundle: Bundle, profiles: Sequence[Profile], monitor: Any
-) -> bytes:
-    api, manifest = trt.api, bundle.manifest
-    _log.info("compiling with %s, for %s", trt, ", ".join(map(str, profiles)))
+def parsed(trt: TensorRT, bundle: Bundle) -> tuple[Any, Any, Any]:
+    """The builder, the network, and the parser, which holds the network's weights."""
+    api = trt.api
     trt.reasons()
     try:
         builder = api.Builder(trt.logger)
@@ -45,7 +43,18 @@ def _compile(
     if not parser.parse(bundle.files[GRAPH]):
         reasons = "; ".join(str(parser.get_error(i)) for i in range(parser.num_errors))
         raise EngineError(f"TensorRT cannot parse the graph: {reasons or trt.reasons()}")
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            raise EngineError(f"TensorRT cannot take a shape from the values of {tensor.name}")
+    return builder, network, parser
 
+
+def _compile(
+    trt: TensorRT, gpu: Gpu | None, bundle: Bundle, profiles: Sequence[Profile], monitor: Any
+) -> bytes:
+    api, manifest = trt.api, bundle.manifest
+    _log.info("compiling with %s, for %s", trt, ", ".join(map(str, profiles)))
+    builder, network, _parser = parsed(trt, bundle)
     config = builder.create_builder_config() or trt.fail("create a builder configuration")
     config.clear_flag(api.BuilderFlag.TF32)  # On by default, and too coarse for fp32 parity.
     config.progress_monitor = monitor

@@ -12,7 +12,7 @@ from typing import TypeVar
 from rnnx.runtime import cache
 from rnnx.runtime.bundle import GRAPH, MANIFEST, REFERENCE, Bundle
 from rnnx.runtime.engines import check_bundle
-from rnnx.runtime.errors import EngineError, InputError
+from rnnx.runtime.errors import EngineError, InputError, Unavailable
 from rnnx.runtime.gpu.driver import Gpu
 from rnnx.runtime.gpu.profiles import Profile, choose_profiles
 from rnnx.runtime.trt import builder
@@ -96,6 +96,25 @@ def build_plan(
                 f"cannot write {path}: {error.strerror}; give another --out"
             ) from error
     return path
+
+
+def trt_obstacle(bundle: Bundle) -> str | None:
+    """Why the TensorRT that is installed, if one is, cannot take a bundle's graph."""
+    try:
+        trt, gpu = for_building(None)
+    except Unavailable:
+        _log.info("the graph was not tried on TensorRT, which is not installed or has no GPU")
+        return None
+    try:
+        with gpu.opened() if gpu else contextlib.nullcontext():
+            # Only TensorRT for RTX builds in seconds.
+            if trt.is_rtx:
+                builder.compile_plan(trt, gpu, bundle, choose_profiles(bundle.manifest)[:1])
+            else:
+                builder.parsed(trt, bundle)
+    except EngineError as error:
+        return str(error)
+    return None
 
 
 def _destination(out: Path) -> Path:

@@ -78,6 +78,6 @@ def test_a_wrong_option_is_named(name, options, cause, tmp_path):
         export_model(zoo.module(name), tmp_path / "m", **options)
 
 
-def test_another_kind_of_module_is_refused(tmp_path):
-    with pytest.raises(rnnx.InputError, match="cannot export a LSTM"):
+def test_another_kind_of_module_needs_an_example(tmp_path):
+    with pytest.raises(rnnx.InputError, match="cannot export a LSTM without an example"):
         export_model(torch.nn.LSTM(2, 2), tmp_path / "m")

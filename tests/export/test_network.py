@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -35,7 +37,7 @@ def test_a_layer_that_the_engines_lack_is_named(module, name, layer, tmp_path):
 
 
 def test_a_module_that_cannot_be_copied_says_what_to_do(module, tmp_path):
-    module.last_scores = module(torch.tensor([[1]]))
+    module.lock = threading.Lock()
     with pytest.raises(rnnx.InputError, match="load its state dict into a new one"):
         export_model(module, tmp_path / "m")
 

@@ -1,13 +1,33 @@
+import contextlib
+import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from rnnx.cli.options import PATH
+from rnnx.runtime.errors import InputError
 from rnnx.runtime.manifest import PRECISIONS
 
 
 @click.command("export")
-@click.option("--model", required=True, metavar="attbilstm|bigru|rnn", help="The architecture.")
+@click.option(
+    "--model",
+    required=True,
+    metavar="attbilstm|bigru|rnn|FILE.py:FACTORY|FILE.onnx",
+    help="A built-in architecture, a function that gives your module, or an ONNX file.",
+)
+@click.option(
+    "--example",
+    metavar="FILE.py:FUNCTION",
+    help="Gives your module's arguments. It is called with (batch, time) if it takes them.",
+)
+@click.option(
+    "--axes",
+    multiple=True,
+    metavar="INPUT=AXES",
+    help="Where the example is ambiguous: x=time,batch or n=lengths. May be repeated.",
+)
 @click.option("--checkpoint", type=PATH, help="A state dict, safetensors, or a Lasagne file.")
 @click.option("--out", type=PATH, help="The bundle's folder.  [default: MODEL.rnnx]")
 @click.option("--precision", type=click.Choice(PRECISIONS), default="fp32")
@@ -15,9 +35,11 @@ from rnnx.runtime.manifest import PRECISIONS
 @click.option("--max-batch", default=256, help="Rows in one run of the graph; more are split.")
 @click.option("--max-length", type=int, help="The longest row.  [default: 4096]")
 @click.option("--pad-to", type=int, help="Pad every row to this length, as in training.")
-@click.option("--pad-id", type=int, help="The token id that --pad-to pads with.  [default: 0]")
+@click.option("--pad-id", type=int, help="The token id that pads a row.  [default: 0]")
 def command(
     model: str,
+    example: str | None,
+    axes: tuple[str, ...],
     checkpoint: Path | None,
     out: Path | None,
     precision: str,
@@ -30,31 +52,53 @@ def command(
     """Export a model to a bundle, if it matches PyTorch."""
     from rnnx.export import export_model
     from rnnx.export.parity import report
+    from rnnx.export.users.source import load_function, load_module
     from rnnx.models import load_model
     from rnnx.runtime.bundle import read_bundle
     from rnnx.runtime.reference import Comparison
 
-    module = load_model(model, checkpoint, in_to_out=in_to_out)
-    foreign = checkpoint and module.tokenizer is None  # Not one that `rnnx train` wrote.
-    if foreign and model == "bigru" and not in_to_out:
+    if not all("=" in each for each in axes):
+        raise InputError("write --axes as INPUT=AXES, as in x=time,batch")
+    name = model.rpartition(":")[0]
+    from_code, from_onnx = name.lower().endswith(".py"), model.lower().endswith(".onnx")
+    if model.lower().endswith(".py"):
+        raise InputError(f"name the function that gives the module, as in {model}:make")
+    if in_to_out and (from_code or from_onnx):
+        raise InputError("--in-to-out is for the built-in bigru; leave it out")
+    if checkpoint and from_onnx:
+        raise InputError("an ONNX file holds its weights; leave --checkpoint out")
+    # What the user's code prints is not a result.
+    with contextlib.redirect_stdout(sys.stderr):
+        module: Any = model
+        if from_code:
+            module = load_module(model, checkpoint)
+        elif not from_onnx:
+            module = load_model(model, checkpoint, in_to_out=in_to_out)
+            if checkpoint and module.tokenizer is None:  # Not one that `rnnx train` wrote.
+                _note_what_a_checkpoint_omits(model, in_to_out, pad_to)
+        out = export_model(
+            module,
+            out or f"{Path(name if from_code else model).stem}.rnnx",
+            example=example and load_function(example),
+            axes={key: value for key, _, value in (each.rpartition("=") for each in axes)},
+            precision=precision,
+            max_batch=max_batch,
+            max_length=max_length,
+            pad_to=pad_to,
+            pad_id=pad_id,
+        )
+    manifest = read_bundle(out).manifest
+    click.echo(report((Comparison(**row) for row in manifest.parity), precision))
+    reference = "ONNX Runtime" if from_onnx else "PyTorch in float64"
+    click.echo(f"\nparity with {reference}: passed\nweights: {manifest.weights}\nwrote {out}")
+
+
+def _note_what_a_checkpoint_omits(model: str, in_to_out: bool, pad_to: int | None) -> None:
+    if model == "bigru" and not in_to_out:
         click.echo("note: if the model was built with in_to_out, add --in-to-out", err=True)
-    if foreign and not pad_to:
+    if not pad_to:
         click.echo(
             "note: each row will run at its own length. A model that was trained on rows padded "
             "to a fixed length N has learned that padding: export it with --pad-to N",
             err=True,
         )
-    out = export_model(
-        module,
-        out or f"{model}.rnnx",
-        precision=precision,
-        max_batch=max_batch,
-        max_length=max_length,
-        pad_to=pad_to,
-        pad_id=pad_id,
-    )
-    manifest = read_bundle(out).manifest
-    click.echo(report((Comparison(**row) for row in manifest.parity), precision))
-    click.echo(
-        f"\nparity with PyTorch in float64: passed\nweights: {manifest.weights}\nwrote {out}"
-    )

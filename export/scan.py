@@ -1,0 +1,44 @@
+"""A loop over time that exports as a real loop."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+State = TypeVar("State")
+
+
+def scan(
+    step: Callable[[State, Any], tuple[State, Any]],
+    state: State,
+    steps: Any,
+    *,
+    reverse: bool = False,
+) -> tuple[State, Any]:
+    """Runs `state, output = step(state, steps[t])` for each `t` along the first axis.
+
+    Returns the last state, and the outputs stacked in the order of `steps`. The state, the steps
+    and the output may each be a tensor or a tuple of them. The state must keep its shape and type.
+    """
+    if torch.compiler.is_exporting():
+        from torch._higher_order_ops.scan import scan as traced
+
+        # PyTorch's operator takes no tensor twice, and wants each state laid out as the one before.
+        def body(state: State, given: Any) -> Any:
+            return tree_map(_fresh, step(state, given))
+
+        last, outputs = traced(
+            body, tree_map(_fresh, state), tree_map(_fresh, steps), reverse=reverse
+        )
+        return last, outputs
+    time = len(tree_leaves(steps)[0])
+    results = [None] * time
+    for t in reversed(range(time)) if reverse else range(time):
+        state, results[t] = step(state, tree_map(lambda tensor, t=t: tensor[t], steps))
+    return state, tree_map(lambda *each: torch.stack(each), *results)
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,123 @@
+"""What each input of a user's model is: steps, a row, a state, lengths or a mask."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rnnx.export.users.axes import Axes, Finder, completed, stated_axes
+from rnnx.export.users.ranges import Ranges, is_named_lengths, is_named_mask
+from rnnx.export.users.subject import Rejected, Subject
+from rnnx.runtime.batch import Array
+from rnnx.runtime.errors import InputError
+from rnnx.runtime.manifest import Role, TensorSpec
+
+
+def spec_of(name: str, values: Array, axes: Mapping[int, str], **more: Any) -> TensorSpec:
+    batch = next(index for index, axis in axes.items() if axis == "batch")
+    time = next((index for index in axes if index != batch), None)
+    role: Role = "step" if time is not None else "state" if batch else "row"
+    shape = [axes.get(index, size) for index, size in enumerate(values.shape)]
+    dtype = "float32" if values.dtype.kind == "f" else values.dtype.name
+    return TensorSpec(name, role, dtype, shape, batch, time, **more)
+
+
+def find_inputs(
+    subject: Subject, ranges: Ranges, stated: Mapping[str, str], pad_to: int | None
+) -> list[TensorSpec]:
+    axes: Axes
+    axes, roles = stated_axes(subject.example, stated)
+    axes = completed(subject.example, axes) if axes else Finder(subject, ranges, pad_to).find()
+    specs = {name: spec_of(name, values, axes[name]) for name, values in subject.example.items()}
+    for name, spec in specs.items():
+        others = [s for s in specs.values() if s.role == "step" and s.axis == spec.axis]
+        could = spec.role == "step" and len(others) > 1 and set(spec.item_shape) <= {1}
+        if roles.get(name) == "mask" or (name not in roles and name in ranges.masks and could):
+            specs[name] = _as_mask(spec, subject.example[name], name in roles)
+    vectors = [s for s in specs.values() if s.role == "row" and s.name in ranges.vectors]
+    counts = [s for s in vectors if s.name not in roles and _is_lengths(subject, ranges, specs, s)]
+    for index, spec in enumerate(counts):
+        measures = _measured(subject, list(specs.values()), spec, index, len(counts))
+        specs[spec.name] = replace(spec, role="lengths", measures=measures)
+    for name, role in roles.items():
+        if role.startswith("lengths:"):
+            specs[name] = replace(specs[name], role="lengths", measures=role.partition(":")[2])
+    times = list(dict.fromkeys(spec.axis for spec in specs.values() if spec.role == "step"))
+    for name, spec in specs.items():
+        if spec.derived and (spec.axis not in times or not set(spec.item_shape) <= {1}):
+            raise InputError(f"{name} cannot be the {spec.role} of {spec.axis}; correct the axes")
+    if times[0] != "time":
+        raise InputError(f"the first sequence must have the axis time, and it has {times[0]}")
+    ranges.settle({spec.name for spec in specs.values() if spec.derived})
+    for name, spec in specs.items():
+        if not spec.derived and (ids := ranges.ids(name)):
+            pad = ids.pads[0] if ids.pads and spec.role == "step" else ids.least
+            specs[name] = replace(spec, vocabulary=ids.vocabulary, pad_value=pad)
+    return list(specs.values())
+
+
+def _as_mask(spec: TensorSpec, values: Array, stated: bool) -> TensorSpec:
+    """It holds 1 on real steps, unless the example's rows all start with 0."""
+    rows = spec.rows_first(values).reshape(values.shape[spec.batch_axis], -1) != 0
+    real = rows == rows[0, 0]
+    if real[:, 0].all() and (real[:, :-1] >= real[:, 1:]).all():
+        return replace(spec, role="mask", pad_value=int(not rows[0, 0]))
+    if stated or is_named_mask(spec.name):  # The example is padded on the left.
+        return replace(spec, role="mask", pad_value=int(not rows[:, -1].any()))
+    return spec
+
+
+def _sizes(subject: Subject, specs: list[TensorSpec]) -> dict[str, int]:
+    return {
+        spec.axis: subject.example[spec.name].shape[spec.time_axis]
+        for spec in specs
+        if spec.role == "step" and spec.time_axis is not None
+    }
+
+
+def _is_lengths(
+    subject: Subject, ranges: Ranges, specs: Mapping[str, TensorSpec], spec: TensorSpec
+) -> bool:
+    name, example = spec.name, ranges.lively(subject.example)
+    time = max(_sizes(subject, list(specs.values())).values())
+    if example[name].max() > time:
+        return False
+    if is_named_lengths(name) or subject.takes_as_lengths(name):
+        return True
+    if (ids := ranges.ids(name)) and ids.vocabulary not in (time, time + 1):
+        return False
+
+    def sees_past(length: int) -> list[bool]:
+        """For each output: whether it changes with the steps after the first half."""
+        feed = example | {name: np.full_like(example[name], length)}
+        changed = dict(feed)
+        for each in specs.values():
+            if each.role == "step":
+                steps = each.rows_first(feed[each.name]).copy()
+                steps[:, half:] = steps[:, :1]
+                changed[each.name] = np.ascontiguousarray(each.graph_order(steps))
+        before, after = subject.run(feed), subject.run(changed)
+        return [not np.array_equal(before[key], after[key]) for key in before]
+
+    half = (time + 1) // 2
+    try:
+        if any(whole and not cut for whole, cut in zip(*map(sees_past, (time, half)), strict=True)):
+            return True
+    except Rejected:
+        pass
+    raise InputError(
+        f"{name} is ambiguous: it may hold each row's length, or some other number; say which with "
+        f'--axes {name}=lengths or --axes {name}=batch, or axes={{"{name}": "lengths"}}'
+    )
+
+
+def _measured(
+    subject: Subject, specs: list[TensorSpec], spec: TensorSpec, index: int, count: int
+) -> str:
+    """Lengths go with the sequences in order, or else with the one that they follow."""
+    sizes, longest = _sizes(subject, specs), subject.example[spec.name].max()
+    names = [each.name for each in specs]
+    before = [each.axis for each in specs[: names.index(spec.name)] if each.role == "step"]
+    order = [*list(sizes)[index : index + 1] * (count == len(sizes)), *before[::-1], *sizes]
+    return next(axis for axis in order if sizes[axis] >= longest)

@@ -1,0 +1,131 @@
+"""Python numbers and lists that stay symbolic in a trace: `len(x)`, `lengths.tolist()`, `max`."""
+
+import builtins
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class Each:
+    """Every element of a vector at once, so a comprehension over the lengths runs one time."""
+
+    def __init__(self, vector: Tensor) -> None:
+        self.vector = vector
+
+    def item(self) -> "Each":
+        return self
+
+    def _apply(self, operation: Callable[..., Tensor], swapped: bool, other: Any) -> "Each":
+        operands = self.vector, other.vector if isinstance(other, Each) else other
+        return Each(operation(*(operands[::-1] if swapped else operands)))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a row's length has no one value")
+
+
+for _name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "eq", "ne"):
+    for _prefix in ("", "r"):
+        _method = functools.partialmethod(Each._apply, getattr(operator, _name), _prefix == "r")
+        setattr(Each, f"__{_prefix}{_name}__", _method)
+
+
+class Listed(list[Any]):
+    """A vector as a Python list."""
+
+    def __init__(self, vector: Tensor) -> None:
+        super().__init__([Each(vector)])
+
+    def __getitem__(self, index: Any) -> Any:
+        taken = as_vector(self)[index]
+        return Listed(taken) if taken.ndim else taken.item()
+
+
+def _vector_in(value: Any) -> Tensor | None:
+    if isinstance(value, list | tuple) and len(value) == 1:
+        return only.vector if isinstance(only := next(iter(value)), Each) else None
+    return None
+
+
+def as_vector(value: Any) -> Tensor:
+    """Lengths, in any form that packing takes."""
+    if (vector := value if isinstance(value, Tensor) else _vector_in(value)) is not None:
+        return vector
+    return torch.stack([torch.as_tensor(each) for each in value])
+
+
+def _varies(size: Any) -> bool:
+    return isinstance(size, SymInt) and not size.node.expr.is_number
+
+
+class Symbolic(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        first: Any = next(iter(args), None)
+        if name in ("tensor", "as_tensor") and (vector := _vector_in(first)) is not None:
+            return vector.to(kwargs.get("dtype") or vector.dtype)
+        if name == "numpy":
+            return first
+        if name in ("tolist", "unbind") and first.ndim == 1 and _varies(first.shape[0]):
+            return Listed(first)
+        if name == "squeeze" and len(args) == 1 and not kwargs:
+            # It must not take the batch away from a lone row.
+            fixed = [i for i, size in enumerate(first.shape) if not _varies(size) and size == 1]
+            return first.squeeze(fixed) if fixed else first
+        return func(*args, **kwargs)
+
+
+def _len(value: Any, /) -> Any:
+    vector = value if isinstance(value, Tensor) and value.ndim else _vector_in(value)
+    return len(value) if vector is None else vector.shape[0]
+
+
+def _extreme(name: str, *values: Any, **options: Any) -> Any:
+    """`max` or `min`."""
+    if len(values) == 1 and torch.compiler.is_exporting() and not options:
+        if isinstance(values[0], Tensor) and values[0].ndim == 1:
+            return getattr(values[0], name)()
+        if (vector := _vector_in(values[0])) is not None:
+            return getattr(vector, name)().item()
+    if len(values) == 2 and any(isinstance(value, Each) for value in values):
+        each, bound = sorted(values, key=lambda value: not isinstance(value, Each))
+        return Each(each.vector.clamp(**{"min" if name == "max" else "max": bound}))
+    return getattr(builtins, name)(*values, **options)
+
+
+def _sorted(values: Any, /, **options: Any) -> Any:
+    if (vector := _vector_in(values := list(values))) is None:
+        return sorted(values, **options)
+    return Listed(vector.sort(descending=options.get("reverse", False)).values)
+
+
+class _Converter(type):
+    """A class that is `int` or `float` to `isinstance`, and keeps a symbol when it is called."""
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.__mro__[1])
+
+    def __call__(cls, *values: Any, **options: Any) -> Any:
+        kind, value = cls.__mro__[1], next(iter(values), None)
+        if isinstance(value, Each):
+            return Each(value.vector.long() if kind is int else value.vector.float())
+        if isinstance(value, Tensor) and torch.compiler.is_exporting():
+            value = value.item()
+        if isinstance(value, SymInt | torch.SymFloat):
+            return torch.sym_int(value) if kind is int else torch.sym_float(value)
+        return kind(*values, **options)
+
+
+# Python insists on plain numbers from these, so the user's files get their own for the trace.
+BUILTINS = {
+    "len": _len,
+    "max": functools.partial(_extreme, "max"),
+    "min": functools.partial(_extreme, "min"),
+    "sorted": _sorted,
+    "int": _Converter("int", (int,), {}),
+    "float": _Converter("float", (float,), {}),
+}
