@@ -7,7 +7,6 @@ import click
 
 from rnnx.cli.options import PATH
 from rnnx.runtime.errors import InputError
-from rnnx.runtime.manifest import PRECISIONS
 
 
 @click.command("export")
@@ -30,7 +29,7 @@ from rnnx.runtime.manifest import PRECISIONS
 )
 @click.option("--checkpoint", type=PATH, help="A state dict, safetensors, or a Lasagne file.")
 @click.option("--out", type=PATH, help="The bundle's folder.  [default: MODEL.rnnx]")
-@click.option("--precision", type=click.Choice(PRECISIONS), default="fp32")
+@click.option("--precision", metavar="fp32|fp16|int8", default="fp32")
 @click.option("--in-to-out", is_flag=True, help="bigru: append the input to the output.")
 @click.option("--max-batch", default=256, help="Rows in one run of the graph; more are split.")
 @click.option("--max-length", type=int, help="The longest row.  [default: 4096]")

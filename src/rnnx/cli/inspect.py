@@ -1,10 +1,12 @@
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from rnnx.cli import options
-from rnnx.runtime.manifest import TensorSpec
+
+if TYPE_CHECKING:
+    from rnnx.runtime.manifest import TensorSpec
 
 _LEAKS = "changes the result, so only rows of equal length are batched together"
 
@@ -55,7 +57,7 @@ def _stages(network: dict[str, Any]) -> str:
     return " > ".join(stages)
 
 
-def _tensor(spec: TensorSpec) -> str:
+def _tensor(spec: "TensorSpec") -> str:
     text = f"{spec.name} {spec.dtype} [{', '.join(map(str, spec.shape))}]"
     if spec.vocabulary:
         text += f", 0 to {spec.vocabulary - 1}" + f"; {spec.pad_value} ends a row" * spec.ends_rows
