@@ -17,7 +17,11 @@ def python(code):
 @pytest.mark.parametrize(
     ("package", "names"),
     [
-        (rnnx, "BundleError EngineError Error InputError Model load"),
+        (
+            rnnx,
+            "Batcher BundleError DeadlineError EngineError Error InputError Model "
+            "OverloadError load",
+        ),
         (rnnx.export, "ParityError export_model scan"),
         (rnnx.models, "AttBiLSTM Attention BiGRU Rnn load_model"),
         (rnnx.benchmarks, "benchmark"),

@@ -2,13 +2,31 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rnnx.runtime.errors import BundleError, EngineError, Error, InputError
+from rnnx.runtime.errors import (
+    BundleError,
+    DeadlineError,
+    EngineError,
+    Error,
+    InputError,
+    OverloadError,
+)
 
 if TYPE_CHECKING:
+    from rnnx.runtime.batcher import Batcher
     from rnnx.runtime.loading import load
     from rnnx.runtime.model import Model
 
-__all__ = ["BundleError", "EngineError", "Error", "InputError", "Model", "load"]
+__all__ = [
+    "Batcher",
+    "BundleError",
+    "DeadlineError",
+    "EngineError",
+    "Error",
+    "InputError",
+    "Model",
+    "OverloadError",
+    "load",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -17,4 +35,8 @@ def __getattr__(name: str) -> Any:
         from rnnx.runtime import loading
 
         return getattr(loading, name)
+    if name == "Batcher":
+        from rnnx.runtime.batcher import Batcher
+
+        return Batcher
     raise AttributeError(f"module 'rnnx' has no attribute {name!r}")
