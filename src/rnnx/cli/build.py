@@ -1,15 +1,8 @@
-import re
 from pathlib import Path
 
 import click
 
 from rnnx.cli import options
-
-
-def _profile(text: str) -> tuple[int, int]:
-    if not (sizes := re.fullmatch(r"([0-9]+)[xX]([0-9]+)", text)):
-        raise ValueError(f"{text!r} is not ROWSxSTEPS, as in 256x64")
-    return int(sizes[1]), int(sizes[2])
 
 
 @click.command("build")
@@ -18,7 +11,7 @@ def _profile(text: str) -> tuple[int, int]:
 @click.option(
     "--profile",
     "profiles",
-    type=_profile,
+    type=options.profile,
     multiple=True,
     metavar="ROWSxSTEPS",
     help="The largest batch of one bucket. May be repeated.",

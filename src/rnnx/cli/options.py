@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -36,3 +37,9 @@ def data(labelled: bool) -> Callable[[Any], Any]:
     text = click.option("--column", metavar="NAME", help="Holds the text.  [default: text]")
     label = click.option("--label-column", metavar="NAME", help="[default: label, or upos]")
     return lambda command: form(text(label(command) if labelled else command))
+
+
+def profile(text: str) -> tuple[int, int]:
+    if not (sizes := re.fullmatch(r"([0-9]+)[xX]([0-9]+)", text)):
+        raise ValueError(f"{text!r} is not ROWSxSTEPS, as in 256x64")
+    return int(sizes[1]), int(sizes[2])

@@ -1,0 +1,1 @@
+"""Bundles behind HTTP: our own server, Triton and Ray."""

@@ -1,0 +1,81 @@
+"""From a request's padded tensors to a batch, with a short cut for the commonest request."""
+
+from rnnx.runtime.batch import Array, Batch, Outputs, Ragged
+from rnnx.runtime.errors import InputError
+from rnnx.runtime.merging import lone_offsets
+from rnnx.runtime.model import Model
+from rnnx.runtime.padded import Restore
+from rnnx.runtime.values import checked_values
+
+_FEW_IDS = 256
+
+
+class Unpadder:
+    """One row with no padding is a ragged batch as it stands, and needs no mask made or applied."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        manifest = self._manifest = model._manifest
+        self._steps = [
+            (spec, (spec.batch_axis, spec.time_axis) == (0, 1))
+            for spec in manifest.inputs
+            if spec.role == "step"
+        ]
+        self._others = [spec for spec in manifest.inputs if spec.role != "step"]
+        self._lengths = range(manifest.limits.min_length, manifest.limits.max_length + 1)
+        self._outputs = [
+            (spec.name, None if spec.batch_axis == 0 and spec.time_axis in (None, 1) else spec)
+            for spec in manifest.outputs
+        ]
+
+    def __call__(self, arrays: dict[str, Array]) -> tuple[Batch, Restore]:
+        """`arrays` are all the graph's inputs, each of its own type, rank and fixed sizes."""
+        try:
+            if (batch := self._lone_row(arrays)) is not None:
+                return batch, self._restore
+        except InputError:
+            pass  # The value may be padding after all.
+        return self._model._from_padded(arrays)
+
+    def _lone_row(self, arrays: dict[str, Array]) -> Batch | None:
+        manifest = self._manifest
+        batch: Batch = {}
+        lengths: dict[str, int] = {}
+        for spec, in_order in self._steps:
+            rows = arrays[spec.name] if in_order else spec.rows_first(arrays[spec.name])
+            count, length = rows.shape[:2]
+            if count != 1 or length not in self._lengths:
+                return None
+            if lengths.setdefault(spec.axis, length) != length:
+                return None
+            values, offsets = rows[0], lone_offsets(length)
+            # NumPy's search gives up the GIL, which takes longer to win back than this does.
+            if spec.vocabulary and values.size <= _FEW_IDS and not spec.ends_rows:
+                values = values.copy()  # Aligned, and free of the body.
+                ids = values.ravel().tolist()
+                ids.sort()  # Quicker than min and max.
+                if ids[0] < 0 or ids[-1] >= spec.vocabulary:
+                    return None
+            else:
+                values = checked_values(manifest, spec, values, offsets)
+            batch[spec.name] = Ragged(values, offsets)
+        for spec in self._others:
+            given = arrays[spec.name]
+            if spec.role == "lengths":
+                if given.size != 1 or given.item() != lengths[spec.axis]:
+                    return None
+            elif given.shape != spec.shape_for(1, lengths):
+                return None
+            elif spec.role != "mask":
+                batch[spec.name] = checked_values(manifest, spec, spec.rows_first(given), None)
+            elif not (given == (not spec.pad_value)).all():
+                return None
+        return batch
+
+    def _restore(self, outputs: Outputs) -> dict[str, Array]:
+        restored = {}
+        for name, reordered in self._outputs:
+            out = outputs[name]
+            rows = out.values[None] if isinstance(out, Ragged) else out
+            restored[name] = rows if reordered is None else reordered.graph_order(rows)
+        return restored

@@ -1,0 +1,64 @@
+from pathlib import Path
+
+import click
+
+from rnnx.cli import options
+
+_TAKES = {
+    "python": {"engine", "threads", "device"},
+    "onnx": set(),
+    "tensorrt": {"plan", "profile", "device"},
+}
+
+
+@click.command("triton")
+@options.bundle
+@click.option("--out", type=options.PATH, default="model_repository", help="The repository.")
+@click.option("--backend", type=click.Choice(list(_TAKES)), default="python")
+@click.option("--engine", help="For python: our engine.  [default: auto]")
+@options.threads
+@options.device
+@click.option("--plan", type=options.PATH, help="For tensorrt.  [default: compile one]")
+@click.option(
+    "--profile",
+    type=options.profile,
+    metavar="ROWSxSTEPS",
+    help="For tensorrt: the plan's largest batch.  [default: one that takes the longest row]",
+)
+def command(
+    bundle: Path,
+    out: Path,
+    backend: str,
+    engine: str | None,
+    threads: int | None,
+    device: str | None,
+    plan: Path | None,
+    profile: tuple[int, int] | None,
+) -> None:
+    """Write a bundle into a Triton model repository.
+
+    The python back end runs our engines, and batches requests of different lengths.
+    """
+    from rnnx.runtime.bundle import read_bundle
+    from rnnx.runtime.engines import check_choice
+    from rnnx.runtime.engines.base import Options
+    from rnnx.runtime.serving import repository
+    from rnnx.runtime.serving.naming import model_name
+
+    flags = dict(engine=engine, threads=threads, device=device, plan=plan, profile=profile)  # noqa: C408
+    given = {flag: str(value) for flag, value in flags.items() if value is not None}
+    if extra := sorted(set(given) - _TAKES[backend]):
+        raise click.UsageError(f"the {backend} back end takes no --{extra[0]}; leave it out")
+    checked = Options.checked(threads, device)
+    if engine not in (None, "auto"):
+        check_choice(str(engine), checked)
+    source, name = read_bundle(bundle), model_name(bundle)
+    folder = repository.checked_folder(out, name)
+    if backend == "python":
+        files = repository.python_model(name, source, {"engine": "auto", **given})
+    elif backend == "onnx":
+        files = repository.onnx_model(name, source)
+    else:
+        files = repository.tensorrt_model(name, source, plan, profile, checked.device)
+    repository.write_model(files, folder)
+    click.echo(f"wrote {folder}")
