@@ -41,14 +41,18 @@ def load(
     `(rows, steps)` buckets to compile.
     """
     options = Options.checked(threads, device, plan, profiles)
-    return _open_one(_checked, read_bundle(bundle), engine, options)
+    return open_model(read_bundle(bundle), engine, options)
+
+
+def open_model(bundle: Bundle, engine: str, options: Options) -> Model:
+    return _open_one(_checked, bundle, engine, options)
 
 
 def open_models(bundle: Bundle, engine: str, options: Options) -> list[Model]:
     """As `load`, where `all` is every engine that passes."""
     if engine == "all":
         return list(_working(_checked, bundle, options))
-    return [_open_one(_checked, bundle, engine, options)]
+    return [open_model(bundle, engine, options)]
 
 
 def verify_engines(bundle: Bundle, engine: str, options: Options) -> list[Comparison]:

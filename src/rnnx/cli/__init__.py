@@ -9,7 +9,19 @@ from typing import Any
 
 import click
 
-from rnnx.cli import bench, build, doctor, eval, export, inspect, predict, train, verify
+from rnnx.cli import (
+    bench,
+    build,
+    doctor,
+    eval,
+    export,
+    inspect,
+    predict,
+    serve,
+    train,
+    triton,
+    verify,
+)
 from rnnx.runtime.errors import Error
 
 
@@ -47,7 +59,19 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         module.command
-        for module in (bench, build, doctor, eval, export, inspect, predict, train, verify)
+        for module in (
+            bench,
+            build,
+            doctor,
+            eval,
+            export,
+            inspect,
+            predict,
+            serve,
+            train,
+            triton,
+            verify,
+        )
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

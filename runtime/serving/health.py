@@ -1,0 +1,62 @@
+"""Whether an engine that has failed a request is broken, by the bundle's reference outputs."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable
+from time import monotonic, sleep
+
+from rnnx.runtime.errors import first_line
+
+_log = logging.getLogger("rnnx")
+
+_STRIKES = 3
+_PAUSE_SECONDS = 0.1
+_RETRY_SECONDS = 1.0
+
+
+class Health:
+    """Failed requests only prompt the check, so no client's input can take a model out."""
+
+    def __init__(self, name: str, check: Callable[[], None], timeout: float) -> None:
+        self._name = name
+        self._check = check
+        self._timeout = timeout
+        self._broken: str | None = None
+        self._due = math.inf  # When the check under way counts as hung.
+        self._checking = threading.Lock()
+
+    @property
+    def fault(self) -> str | None:
+        """Why the model is not ready."""
+        if self._due < monotonic():
+            return f"the engine has not answered for {self._timeout:g} seconds"
+        return self._broken
+
+    def suspect(self) -> None:
+        if self._checking.acquire(blocking=False):
+            threading.Thread(target=self._until_it_passes, name="rnnx-health", daemon=True).start()
+
+    def _until_it_passes(self) -> None:
+        failures = 0
+        while (cause := self._failure()) is not None:
+            failures += 1
+            if failures == _STRIKES:
+                _log.error("%s is not ready: %s", self._name, cause)
+            if failures >= _STRIKES:
+                self._broken = cause
+            sleep(_RETRY_SECONDS if self._broken else _PAUSE_SECONDS)
+        if self._broken:
+            _log.info("%s is ready again", self._name)
+        self._broken = None
+        self._checking.release()
+
+    def _failure(self) -> str | None:
+        self._due = monotonic() + self._timeout
+        try:
+            self._check()
+        except Exception as error:
+            return first_line(error)
+        finally:
+            self._due = math.inf
+        return None

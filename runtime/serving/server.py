@@ -1,0 +1,215 @@
+"""Uvicorn, with limits on what a client may hold and a shutdown that drops no request."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import socket
+import sys
+from http import HTTPStatus
+from time import monotonic
+from types import FrameType
+from typing import Any, Literal
+
+import uvicorn
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from rnnx.runtime.errors import InputError
+from rnnx.runtime.serving.app import App
+from rnnx.runtime.serving.replies import failure
+
+_log = logging.getLogger("rnnx")
+
+_MAX_HEAD_BYTES = 64 << 10
+_SWEEP_SECONDS = 0.25
+_IDLE_SECONDS = 75  # Longer than most proxies keep a connection, so that they close it.
+_LAST_CALL_SECONDS = 0.3  # After a signal, for requests that were on their way.
+
+
+def listen(host: str, port: int, count: int = 1) -> list[socket.socket]:
+    """Several sockets share the port, and the kernel deals its connections among them."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with socket.create_server(address, family=family) as sole:  # Fails if it is in use at all.
+            if count == 1:
+                return [sole.dup()]
+            address = sole.getsockname()
+        return [socket.create_server(address, family=family, reuse_port=True) for _ in range(count)]
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"cannot listen on {host} port {port} ({error}); give another --host or --port"
+        ) from error
+
+
+def serve(app: App, listener: socket.socket, client_timeout: float) -> None:
+    """Until SIGTERM or SIGINT. It tunes the whole process for the purpose."""
+    with contextlib.suppress(ValueError, OSError):  # Idle clients must not use up the files.
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+        )
+    # The engine's thread needs the GIL between runs, and would wait 5 ms for it.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()
+    gc.set_threshold(10_000)  # A request's objects die by themselves, if not collected so young.
+    Server(app, client_timeout).run([listener])
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: App, client_timeout: float) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                http=_Connection,
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                log_level="error",
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                timeout_lame_duck=_LAST_CALL_SECONDS,  # type: ignore[arg-type, unused-ignore]
+            )
+        )
+        self._app = app
+        self._client_timeout = client_timeout
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._sweeper = asyncio.create_task(self._sweep())
+        for listener in sockets or []:
+            host, port = listener.getsockname()[:2]
+            _log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        _log.info("stopping, once the accepted requests are answered")
+        self._app.stopping = True
+        for server in self.servers:
+            server.close()
+        await super().shutdown(sockets)
+        self._sweeper.cancel()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Uvicorn's own would die of the signal afterwards, and a clean stop should give 0."""
+        if self.should_exit and sig == signal.SIGINT:
+            signal.signal(sig, signal.SIG_DFL)
+            signal.raise_signal(sig)
+        self.should_exit = True
+
+    async def _sweep(self) -> None:
+        """One pass over the connections costs less than a timer for each request."""
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            now = monotonic()
+            connections: list[Any] = list(self.server_state.connections)
+            for connection in connections:
+                connection.check_pace(now, self._client_timeout)
+            self._app.memory.unsent = sum(c.transport.get_write_buffer_size() for c in connections)
+            for endpoint in self._app.endpoints:  # For the other workers to report.
+                endpoint.meter.read_gauges()
+
+
+class _Flow(FlowControl):
+    """Reads no more while pipelined requests wait, or they could queue without end."""
+
+    def __init__(self, transport: asyncio.Transport, pipeline: Any) -> None:
+        super().__init__(transport)
+        self._pipeline = pipeline
+
+    def resume_reading(self) -> None:
+        if self.read_paused and not self._pipeline:
+            super().resume_reading()
+
+
+class _Corked:
+    """A transport that sends a reply's head with its body. Apart, they cost a packet each."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._write = transport.write
+        self.close, self.is_closing = transport.close, transport.is_closing
+        self._head = b""
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            head, self._head = self._head, b""
+            self._write(head + data)
+        elif data.startswith(b"HTTP/1.1 100"):
+            self._write(data)
+        else:
+            self._head = data
+
+
+class _Connection(HttpToolsProtocol):
+    _head_bytes = 0
+    _in_body = False  # It may go on after its request was refused, and is then discarded.
+    _stage: object = None
+    _since = 0.0
+    _requests = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow = _Flow(transport, self.pipeline)
+        self._corked: Any = _Corked(transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        cycle = self.cycle
+        super().data_received(data)
+        if self.cycle is not cycle:
+            self._head_bytes = 0
+            self._requests += 1
+            if self.cycle.scope["method"] == "POST":  # Whose reply always has a body.
+                self.cycle.transport = self._corked
+        elif self._head_bytes > _MAX_HEAD_BYTES:
+            self._refuse(431, f"the headers are over {_MAX_HEAD_BYTES >> 10} KiB")
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes, self._in_body = 0, True
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._in_body = False
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        """Without uvicorn's timer for an idle connection, which `check_pace` closes."""
+        if self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():
+            self.flow.resume_reading()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(400, "the request is not valid HTTP; check its headers and Content-Length")
+
+    def check_pace(self, now: float, timeout: float) -> None:
+        stage = self._requests, (awaited := self._awaited())
+        if stage != self._stage:
+            self._stage, self._since = stage, now
+        elif awaited and now - self._since >= (_IDLE_SECONDS if awaited == "next" else timeout):
+            if awaited == "request":
+                cause = f"the request did not arrive whole within {timeout:g} seconds"
+                self._refuse(408, f"{cause}; check its Content-Length")
+            else:
+                self.transport.abort()
+
+    def _awaited(self) -> Literal["reading", "request", "next", None]:
+        """What the client must do before anything more can happen."""
+        cycle = self.cycle
+        if self.transport.get_write_buffer_size():
+            return "reading"
+        if self.pipeline or (cycle and not (cycle.more_body or cycle.response_complete)):
+            return None
+        if cycle and cycle.scope is self.scope and cycle.response_complete and not self._in_body:
+            return "next"
+        return "request" if self.scope else "next"
+
+    def _refuse(self, status: int, cause: str) -> None:
+        cycle = self.cycle
+        answered = cycle and cycle.scope is self.scope and cycle.response_started
+        if self.scope and not answered and not self.transport.is_closing():
+            _, headers, body = failure(status, cause, (b"connection", b"close"))
+            head = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode()]
+            self.transport.write(b"\r\n".join([*head, *map(b": ".join, headers), b"", body]))
+        self.transport.close()
