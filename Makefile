@@ -5,7 +5,7 @@ NATIVE := $(shell find native -name '*.cpp' -o -name '*.hpp' -o -name '*.h' -o -
 SENTENCES := $(wildcard ../shared/data/semeval2010-task8/TEST_FILE_FULL.TXT)
 DEMO := build/demo
 
-.PHONY: demo test lint test-slow gpu-check bench
+.PHONY: demo test lint test-slow gpu-check bench bench-serve
 
 demo: .venv/.rnnx
 	@printf '\n== Export the trained AttBiLSTM to ONNX, and check it against PyTorch\n'
@@ -27,7 +27,7 @@ lint: .venv/.rnnx .venv/.tools
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
-test-slow: .venv/.rnnx .venv/.tools .venv/.cuda
+test-slow: .venv/.rnnx .venv/.tools .venv/.cuda .venv/.ray $(BIN)/tritonserver
 	$(BIN)/pytest --numprocesses 2 -m slow
 	bash .ci/native
 	bash .ci/installs
@@ -38,6 +38,9 @@ gpu-check: .venv/.rnnx .venv/.tools
 
 bench: .venv/.rnnx .venv/.bench
 	$(BIN)/python -m rnnx.benchmarks --data ../shared/data --out build/bench
+
+bench-serve: .venv/.rnnx .venv/.serve $(BIN)/tritonserver
+	$(BIN)/python -m rnnx.benchmarks.serving --out build/bench
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rnnx needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -53,7 +56,18 @@ $(BIN)/pip:
 	$(PIP) matplotlib openvino
 	@touch $@
 
-.venv/.tools: constraints.txt .venv/.bench | $(BIN)/pip
+.venv/.serve: constraints.txt | $(BIN)/pip
+	$(PIP) httptools orjson prometheus-client uvicorn uvloop 'tritonclient[grpc,http]'
+	@touch $@
+
+.venv/.ray: constraints.txt | $(BIN)/pip
+	$(PIP) --no-compile 'ray[data,serve]' selenium
+	@touch $@
+
+$(BIN)/tritonserver: .ci/triton | $(BIN)/pip
+	bash .ci/triton .venv
+
+.venv/.tools: constraints.txt .venv/.bench .venv/.serve | $(BIN)/pip
 	$(PIP) build clang-format hypothesis import-linter mypy nlohmann-json pytest pytest-xdist \
 		ruff tensorrt-lean-cu13
 	@touch $@

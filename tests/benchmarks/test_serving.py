@@ -1,0 +1,44 @@
+import pytest
+
+from rnnx.benchmarks.serving import processes, traffic
+from rnnx.benchmarks.serving.contest import CELLS, OURS, PLAIN, TRITON, run_contest
+from rnnx.benchmarks.serving.mixed import run_mixed
+
+import served
+from shared_data import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def path(bundle, tmp_path_factory):
+    link = tmp_path_factory.mktemp("served") / f"{traffic.MODEL}.rnnx"
+    link.symlink_to(bundle("default-attbilstm"))
+    return link
+
+
+@pytest.fixture(scope="module")
+def sentences(path):
+    lines = (ROOT / "examples/sentences.txt").read_text().splitlines()
+    starts = [" ".join(line.split()[:n]) for line in lines for n in range(1, 12)]
+    return traffic.answered(path, [*starts, *lines, " ".join(lines)])
+
+
+def test_100000_mixed_requests_are_all_answered_rightly(path, sentences):
+    with processes.rnnx_serve(path) as server:
+        result = run_mixed(server, sentences)
+        assert served.Client(server.port).metric("rnnx_requests_total") == 100_000
+    assert result["good"] == {"sent": 90_000, "right": 90_000}
+    assert result["bad"] == {"sent": 10_000, "right": 10_000}
+
+
+def test_the_mixed_run_notices_a_wrong_answer(path, sentences):
+    wrong = [each._replace(scores=each.scores + 0.001, label="") for each in sentences]
+    with processes.rnnx_serve(path) as server:
+        assert run_mixed(server, wrong, 200)["good"] == {"sent": 180, "right": 0}
+
+
+def test_the_contest_checks_and_times_both_real_baselines(path, sentences):
+    (cell,) = run_contest(path, sentences, [CELLS[-1]], 1, 1, tune=False)
+    assert list(cell["servers"]) == [OURS, PLAIN, TRITON]
+    assert all(each["rate"] > 0 and each["p99_ms"] > 0 for each in cell["servers"].values())

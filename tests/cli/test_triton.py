@@ -1,0 +1,125 @@
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as schema
+from tritonclient.http import InferenceServerClient, InferenceServerException, InferInput
+
+import rnnx
+from rnnx.benchmarks.serving import processes
+
+import served
+import zoo
+
+NAME = "attbilstm-ids"
+TYPES = {1: schema.TYPE_FP32, 6: schema.TYPE_INT32, 7: schema.TYPE_INT64, 9: schema.TYPE_BOOL}
+
+
+def config_of(folder="model_repository/m"):
+    """Through Triton's own schema, which refuses unknown fields and values."""
+    return text_format.Parse(Path(folder, "config.pbtxt").read_text(), schema.ModelConfig())
+
+
+def assert_describes(config, graph):
+    graph = onnx.load(graph).graph
+    for stated, real in zip(
+        [*config.input, *config.output], [*graph.input, *graph.output], strict=True
+    ):
+        dims = stated.reshape.shape if stated.HasField("reshape") else stated.dims
+        kind = real.type.tensor_type
+        assert stated.dims
+        assert (stated.name, stated.data_type) == (real.name, TYPES[kind.elem_type])
+        assert [-1] * bool(config.max_batch_size) + list(dims) == [
+            d.dim_value or -1 for d in kind.shape.dim
+        ]
+
+
+def test_the_onnx_back_ends_config_fits_the_schema_and_the_graph(run, bundle):
+    run("triton", bundle(NAME), "--backend", "onnx")
+    config = config_of()
+    assert (config.name, config.backend, config.max_batch_size) == ("m", "onnxruntime", 16)
+    assert config.HasField("dynamic_batching")
+    assert not any(each.allow_ragged_batch for each in config.input)
+    assert_describes(config, "model_repository/m/1/model.onnx")
+
+
+def test_the_tensorrt_back_end_gets_a_plan_and_its_batch_limit(run, bundle, machine, cache):
+    run("triton", bundle(NAME), "--backend", "tensorrt", "--profile", "4x300")
+    config = config_of()
+    assert (config.backend, config.max_batch_size) == ("tensorrt", 4)
+    assert_describes(config, bundle(NAME) / "model.onnx")
+    with rnnx.load(bundle(NAME), "trt", plan="model_repository/m/1/model.plan") as model:
+        assert model.run([[1, 2]])["scores"].shape == (1, 5)
+
+
+def test_a_plan_for_rtx_is_not_passed_off_as_tritons(run, bundle):
+    command = "triton", bundle(NAME), "--backend", "tensorrt"
+    assert "--maxShapes=ids:16x300,lengths:16" in run(*command, code=1).stderr
+    assert not Path("model_repository").exists()
+    Path("made.plan").write_bytes(b"from trtexec")
+    run(*command, "--plan", "made.plan")
+    assert Path("model_repository/m/1/model.plan").read_bytes() == b"from trtexec"
+
+
+def test_a_name_stays_text_and_nothing_is_overwritten(run, bundle):
+    name = 'é" backend: "x\\'
+    Path(f"{name}.rnnx").symlink_to(bundle(NAME))
+    run("triton", f"{name}.rnnx", "--out", "r", "--threads", 2)
+    config = config_of(f"r/{name}")
+    assert (config.name, config.backend) == (name, "python")
+    assert config.parameters["threads"].string_value == "2"
+    assert "exists" in run("triton", f"{name}.rnnx", "--out", "r", code=1).stderr
+    assert "inside a bundle" in run("triton", bundle(NAME), "--out", bundle(NAME), code=1).stderr
+    assert "no engine" in run("triton", bundle(NAME), "--engine", "x", code=1).stderr
+    assert (
+        "no --engine"
+        in run("triton", bundle(NAME), "--backend", "onnx", "--engine", "cpu", code=2).stderr
+    )
+    assert [path.name for path in Path("r").iterdir()] == [name]
+
+
+@pytest.mark.slow
+def test_real_triton_batches_different_lengths_on_our_engine(run, bundle):
+    run("triton", bundle(NAME), "--engine", "cpu")
+    # So that the twelve are sure to meet in one batch.
+    config = Path("model_repository/m/config.pbtxt")
+    waiting = "dynamic_batching { preferred_batch_size: 12 max_queue_delay_microseconds: 20000000 }"
+    config.write_text(config.read_text().replace("dynamic_batching { }", waiting))
+    rows = zoo.rows_for(zoo.module(NAME), range(1, 13))
+    wanted = rnnx.load(bundle(NAME), "ort").run(rows)
+    rows[5][0] = 50
+    with (
+        processes.triton(Path("model_repository").absolute()) as server,
+        InferenceServerClient(f"{served.HOST}:{server.port}", concurrency=12) as client,
+    ):
+        calls = []
+        for row in rows:
+            ids = InferInput("ids", [1, len(row)], "INT32").set_data_from_numpy(np.int32([row]))
+            lengths = InferInput("lengths", [1, 1], "INT32").set_data_from_numpy(
+                np.int32([[len(row)]])
+            )
+            calls.append(client.async_infer("m", [ids, lengths]))
+        for index, call in enumerate(calls):
+            if index == 5:
+                with pytest.raises(InferenceServerException, match=r"400.*token id 50"):
+                    call.get_result()
+                continue
+            result = call.get_result()
+            for name in wanted:
+                np.testing.assert_allclose(result.as_numpy(name), [wanted[name][index]], atol=1e-5)
+        (statistics,) = client.get_inference_statistics("m")["model_stats"]
+    assert [each["batch_size"] for each in statistics["batch_stats"]] == [12]
+
+
+@pytest.mark.slow
+def test_a_triton_that_would_garble_arrays_does_not_start(run, bundle, monkeypatch):
+    run("triton", bundle(NAME))
+    monkeypatch.setenv("TRITON_VENV", sys.prefix)  # Which has NumPy 2.
+    with (
+        pytest.raises(rnnx.EngineError, match="numpy<2"),
+        processes.triton(Path("model_repository").absolute()),
+    ):
+        pass
