@@ -2,8 +2,6 @@
 
 import io
 import logging
-import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -33,7 +31,9 @@ def load(source: Path | io.BufferedReader) -> dict[str, Array]:
             return {"arr_0": np.asarray(loaded)}
         with loaded:
             return {name: np.asarray(loaded[name]) for name in loaded.files}
-    except (ValueError, EOFError, SyntaxError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # The header's parser and zipfile each have many ways to fail.
         raise InputError(
             f"it is not a whole NumPy file of plain arrays ({first_line(error)}); save rows of "
             "different lengths padded, with their lengths, or with np.savez(path, *rows)"

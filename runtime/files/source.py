@@ -46,6 +46,8 @@ class Source:
         manifest: Manifest | None = None,
     ) -> None:
         self._path = None if path is None or str(path) == "-" else path
+        if self._path is None and sys.stdin is None:
+            raise InputError("standard input is closed; give a file")
         self._form, self._columns, self._manifest = form, columns or Columns(), manifest
         self.name = str(self._path or "standard input")
         self.unit = "line"  # What an example's number counts.
@@ -105,6 +107,8 @@ class Source:
             return
         if self._manifest is None:
             raise InputError("it holds arrays, and text is needed here; give a file of texts")
+        if not start.startswith(arrays.MAGIC):
+            raise InputError("it is not a NumPy file; save it with np.save or np.savez")
         mapped = self._path if self._total and not zipped else None
         self.unit = "row"
         self._total, rows = arrays.read(arrays.load(mapped or file), self._columns, self._manifest)

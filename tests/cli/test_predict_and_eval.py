@@ -153,6 +153,14 @@ def test_arrays_that_do_not_fit_are_refused(run, bundle, arrays, cause):
     assert cause in run("predict", bundle("bigru"), "f.npz", code=1).stderr
 
 
+@pytest.mark.parametrize(
+    ("data", "cause"), [(b"text", "not a NumPy file"), (b"\x93NUMPY\1\0\2\0{(", "not a whole")]
+)
+def test_a_damaged_numpy_file_is_refused(run, bundle, data, cause):
+    Path("f.npy").write_bytes(data)
+    assert cause in run("predict", bundle("bigru"), "f.npy", code=1).stderr
+
+
 def test_eval_scores_a_table_and_reports_what_it_leaves_out(run, classifier):
     labels = ["VWXYZ"[i] for i in best("attbilstm-ids", IDS)[:4]] + ["new"]
     Path("t.csv").write_text(
