@@ -15,7 +15,7 @@ endif()
 option(RNNX_ORT "Add the engine ort, and link ONNX Runtime" OFF)
 option(RNNX_TRT "Add the engine trt, and link TensorRT" OFF)
 option(RNNX_TESTS "Build the native test programs" OFF)
-option(RNNX_FUZZ "Build the bundle reader's libFuzzer target, with Clang" OFF)
+option(RNNX_FUZZ "Build the bundle reader's fuzz target, on libFuzzer with Clang" OFF)
 option(RNNX_EMULATED_X86 "For the tests: run every x86 kernel through SIMDe" OFF)
 option(RNNX_WERROR "Make warnings errors" OFF)
 

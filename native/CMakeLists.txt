@@ -12,19 +12,27 @@ if(NOT RNNX_JSON_INCLUDE)
                       "(Debian, Ubuntu) or json-devel (Fedora), or add them to CMAKE_PREFIX_PATH.")
 endif()
 
-add_library(rnnx SHARED
-  src/api.cpp src/bundle.cpp src/call.cpp src/check.cpp src/file.cpp src/json.cpp src/manifest.cpp
-  src/model.cpp src/network.cpp src/onnx.cpp src/safetensors.cpp src/sha256.cpp
-  adapters/fused.cpp
-  cpu/block.cpp cpu/dispatch.cpp cpu/matrix.cpp cpu/packed.cpp cpu/recurrence.cpp cpu/session.cpp
-  cpu/worker.cpp
-  cuda/blas.cpp cuda/cache.cpp cuda/compiler.cpp cuda/device.cpp cuda/launches.cpp cuda/layout.cpp
-  cuda/libraries.cpp cuda/model.cpp cuda/program.cpp cuda/session.cpp)
+# A group is one unit to the compiler, since most of a small file's time goes on its headers.
+add_library(rnnx SHARED)
+set_target_properties(rnnx PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+function(rnnx_group name)
+  target_sources(rnnx PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${name})
+endfunction()
+
+rnnx_group(reader src/bundle.cpp src/file.cpp src/json.cpp src/manifest.cpp src/network.cpp
+           src/onnx.cpp src/safetensors.cpp)
+rnnx_group(interface src/api.cpp src/call.cpp src/check.cpp src/model.cpp src/sha256.cpp
+           adapters/fused.cpp)
+rnnx_group(cpu cpu/block.cpp cpu/dispatch.cpp cpu/matrix.cpp cpu/packed.cpp cpu/recurrence.cpp
+           cpu/session.cpp cpu/worker.cpp)
+rnnx_group(cuda cuda/blas.cpp cuda/cache.cpp cuda/compiler.cpp cuda/device.cpp cuda/launches.cpp
+           cuda/layout.cpp cuda/libraries.cpp cuda/model.cpp cuda/program.cpp cuda/session.cpp)
 include(cuda/sources.cmake)
 add_library(rnnx::rnnx ALIAS rnnx)
 # Every release that keeps rnnx.h's promises keeps this number.
 set_target_properties(rnnx PROPERTIES SOVERSION 1)
-set_property(SOURCE src/api.cpp PROPERTY COMPILE_DEFINITIONS RNNX_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(rnnx PRIVATE RNNX_VERSION="${PROJECT_VERSION}")
 target_include_directories(rnnx PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> PRIVATE .)
 target_include_directories(rnnx SYSTEM PRIVATE ${RNNX_JSON_INCLUDE})
 target_link_libraries(rnnx PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

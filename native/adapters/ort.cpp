@@ -3,6 +3,7 @@
 #include <onnxruntime_cxx_api.h>
 
 #include <cstdio>
+#include <cstdlib>
 
 #include "adapters/rectangles.hpp"
 
@@ -24,6 +25,10 @@ std::vector<const char*> names_of(const std::vector<Spec>& specs) {
   for (const Spec& spec : specs) names.push_back(spec.name.c_str());
   return names;
 }
+
+// Its Linux builds report usage over the network unless this is set before they start. It is set as
+// the library loads, because later the host may have threads that read the environment.
+[[maybe_unused]] const int kQuiet = setenv("ORT_DISABLE_TELEMETRY", "1", /* overwrite */ 0);
 
 // A process has one, which ONNX Runtime shares with the host. Errors come as exceptions.
 Ort::Env start() {

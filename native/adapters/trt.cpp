@@ -283,9 +283,6 @@ std::vector<Path> TrtAdapter::paths() const {
 
 std::unique_ptr<const Adapter> open_trt(const Manifest& manifest, const Bundle&,
                                         const rnnx_options& options) {
-  if (const auto why = manifest.obstacles.find("trt"); why != manifest.obstacles.end()) {
-    fail(RNNX_UNAVAILABLE, "TensorRT cannot run this bundle (", why->second, "); use ort");
-  }
   const File plan(options.plan ? options.plan : "");
   if (!plan.exists()) {
     fail(RNNX_INVALID_ARGUMENT, "there is no plan file '", options.plan ? options.plan : "",

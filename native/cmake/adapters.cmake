@@ -2,7 +2,7 @@
 function(rnnx_adapter name include library)
   string(TOUPPER ${name} option)
   target_sources(rnnx PRIVATE adapters/${name}.cpp)
-  set_property(SOURCE src/model.cpp APPEND PROPERTY COMPILE_DEFINITIONS RNNX_${option})
+  target_compile_definitions(rnnx PRIVATE RNNX_${option})
   target_include_directories(rnnx SYSTEM PRIVATE ${include})
   target_link_libraries(rnnx PRIVATE ${library})
   # The installed library goes on finding it there.

@@ -34,6 +34,7 @@ double excess(View got, size_t size, const Stored& expected, double atol, double
   double worst = 0;
   for (size_t i = 0; i < size; ++i) {
     const double wanted = expected.number(i % expected.size);
+    if (got.number(i) == wanted) continue;  // A masked score is infinite in both.
     const double error = std::fabs(got.number(i) - wanted);
     if (!std::isfinite(error)) return INFINITY;
     if (error > atol + rtol * std::fabs(wanted)) worst = std::max(worst, error);

@@ -6,9 +6,9 @@
 namespace rnnx {
 namespace {
 
-constexpr size_t kLargestHeader = 4 << 20, kMostTensors = 1 << 14;
+constexpr size_t kLargestHeader = 4 << 20, kMostStored = 1 << 14;
 
-rnnx_dtype parse_dtype(const std::string& name) {
+rnnx_dtype parse_stored_type(const std::string& name) {
   if (name == "F32") return RNNX_FLOAT32;
   if (name == "F64") return kFloat64;
   if (name == "I32") return RNNX_INT32;
@@ -26,7 +26,7 @@ Tensors parse_safetensors(std::string_view file) {
   file.remove_prefix(sizeof header_size);
   if (header_size > std::min(file.size(), kLargestHeader)) malformed("its header is too long");
   const Json header = parse_json(file.substr(0, header_size));
-  if (header.size() > kMostTensors) malformed("it has more than ", kMostTensors, " tensors");
+  if (header.size() > kMostStored) malformed("it has more than ", kMostStored, " tensors");
   const std::string_view data = file.substr(header_size);
 
   Tensors tensors;
@@ -34,7 +34,7 @@ Tensors parse_safetensors(std::string_view file) {
   for (const auto& [name, entry] : members(header, "the header")) {
     if (name == "__metadata__") continue;
     Stored& tensor = tensors[name];
-    tensor.dtype = parse_dtype(text(field(entry, "dtype"), "dtype"));
+    tensor.dtype = parse_stored_type(text(field(entry, "dtype"), "dtype"));
     for (const Json& size : list(field(entry, "shape"), "shape", kMostRank)) {
       const int64_t most = kLargestFile / int64_t(std::max(tensor.size, size_t{1}));
       tensor.size *= size_t(tensor.shape.emplace_back(whole(size, "a size of shape", 0, most)));
