@@ -5,7 +5,7 @@ NATIVE := $(shell find native -name '*.cpp' -o -name '*.hpp' -o -name '*.h' -o -
 SENTENCES := $(wildcard ../shared/data/semeval2010-task8/TEST_FILE_FULL.TXT)
 DEMO := build/demo
 
-.PHONY: demo test lint test-slow gpu-check bench bench-serve
+.PHONY: demo test lint test-slow fuzz gpu-check bench bench-serve
 
 demo: .venv/.rnnx
 	@printf '\n== Export the trained AttBiLSTM to ONNX, and check it against PyTorch\n'
@@ -25,12 +25,15 @@ lint: .venv/.rnnx .venv/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) examples/*.c examples/*.cpp benchmarks/grid/*.cpp
 
 test-slow: .venv/.rnnx .venv/.tools .venv/.cuda .venv/.ray $(BIN)/tritonserver
 	$(BIN)/pytest --numprocesses 2 -m slow
 	bash .ci/native
 	bash .ci/installs
+
+fuzz: .venv/.rnnx .venv/.tools
+	bash .ci/fuzz 600
 
 gpu-check: .venv/.rnnx .venv/.tools
 	$(PIP) --editable '.[cuda,ort-cuda]'

@@ -1,7 +1,9 @@
-foreach(engine cpu cuda)
-  add_executable(${engine}_test ${engine}_test.cpp)
-  target_link_libraries(${engine}_test PRIVATE rnnx ${CMAKE_DL_LIBS})
+foreach(name bundle cpu cuda soak)
+  add_executable(${name}_test ${name}_test.cpp)
+  target_link_libraries(${name}_test PRIVATE rnnx Threads::Threads ${CMAKE_DL_LIBS})
 endforeach()
+target_sources(bundle_test PRIVATE ../src/sha256.cpp)
+target_include_directories(bundle_test PRIVATE ..)
 
 add_executable(worker_test worker_test.cpp ../cpu/worker.cpp)
 target_include_directories(worker_test PRIVATE ..)

@@ -1,0 +1,43 @@
+"""seeds.py FOLDER [BUNDLE...]: the fuzzer's first inputs, from the tests' bundles and any others."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import handmade
+from shared_data import ROOT
+
+
+def compact(fields: object) -> bytes:
+    return json.dumps(fields, separators=(",", ":")).encode()
+
+
+def seed(bundle: Path, probes: int) -> bytes:
+    """Small, because the reader's speed is the search's."""
+    files = {path.name: path.read_bytes() for path in bundle.iterdir()}
+    manifest = json.loads(files["manifest.json"])
+    del manifest["checksum"], manifest["files"], manifest["references"][probes:]
+    del manifest["parity"][1:]
+
+    def halves(name: str) -> list[bytes]:
+        data = files.get(f"{name}.safetensors", b"")
+        end = 8 + int.from_bytes(data[:8], "little")
+        return [data[8:end], data[end:]]
+
+    others = files["model.onnx"], files.get("tokenizer.json", b"")
+    return b"\n~~~\n".join(
+        [compact(manifest)[1:], *halves("reference"), *others, *halves("weights")]
+    )
+
+
+def main(out: str, *others: str) -> None:
+    Path(out).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        made = [handmade.bundle(Path(scratch, name), name) for name in handmade.PADDINGS]
+        for index, bundle in enumerate([ROOT / "tests/frozen/format-1.rnnx", *made, *others]):
+            Path(out, f"seed-{index}").write_bytes(seed(Path(bundle), probes=5))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
