@@ -24,6 +24,8 @@ from rnnx.cli import (
 )
 from rnnx.runtime.errors import Error
 
+_NOT_IN_RNNX_RUNTIME = ("rnnx.benchmarks", "rnnx.export", "rnnx.models", "torch")
+
 
 class _Progress(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -41,6 +43,13 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except Error as error:
             raise click.ClickException(str(error)) from error
+        except ModuleNotFoundError as error:
+            if not str(error.name).startswith(_NOT_IN_RNNX_RUNTIME):
+                raise
+            raise click.ClickException(
+                f"`rnnx {ctx.invoked_subcommand}` needs PyTorch and the exporter, which rnnx-runtime "
+                "lacks; in a clone, run `pip uninstall -y rnnx-runtime && pip install .`"
+            ) from error
         except MemoryError as error:
             raise click.ClickException("out of memory; use smaller limits or batches") from error
         except OSError as error:
@@ -53,6 +62,14 @@ class _Commands(click.Group):
             ) from error
         finally:
             log.removeHandler(progress)
+
+
+def _show_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        from rnnx.runtime.diagnosis import distributions
+
+        click.echo("\n".join(f"{name}, version {v}" for name, v in distributions().items()))
+        ctx.exit()
 
 
 @click.group(
@@ -75,6 +92,13 @@ class _Commands(click.Group):
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
-@click.version_option(package_name="rnnx")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the version and exit.",
+)
 def main() -> None:
     """Export recurrent PyTorch models to ONNX, prove parity, and run them fast."""

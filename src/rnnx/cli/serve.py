@@ -53,8 +53,11 @@ def command(
         from rnnx.runtime.serving.endpoint import Settings
         from rnnx.runtime.serving.launch import launch
     except ModuleNotFoundError as error:
+        from rnnx.runtime.diagnosis import distributions
+
+        source = "./packaging/rnnx-runtime" if "rnnx-runtime" in distributions() else "."
         raise Unavailable(
-            f'serving needs {error.name}; in a clone, run `pip install ".[serve]"`'
+            f'serving needs {error.name}; in a clone, run `pip install "{source}[serve]"`'
         ) from error
 
     if threads is None:
