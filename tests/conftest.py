@@ -2,6 +2,7 @@ import contextlib
 import functools
 import os
 import platform
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,11 @@ from rnnx.runtime.engines import ENGINES, GPU_ENGINES, probe
 from rnnx.runtime.engines.base import Options
 from rnnx.runtime.errors import Unavailable
 
+import c_api
 import cuda_emulator
 import gpu_double
 import zoo
+from shared_data import ROOT
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=15)
 settings.load_profile("seeded")
@@ -32,6 +35,11 @@ ISA_FLAGS = {
 DOUBLES = [*(f"trt/double-{flavour}" for flavour in gpu_double.FLAVOURS), "ort-cuda/double"]
 TARGETS = [*(f"cpu/{isa}" for isa in ISA_FLAGS), *(n for n in ENGINES if n != "cpu"), *DOUBLES]
 TARGETS += ["cuda/emulated"]
+# The C interface alone, with `cuda` on the emulator. `ort` needs a library of its own built.
+TARGETS += [
+    "cpu/c-api",
+    *(pytest.param(f"{e}/c-api", marks=pytest.mark.slow) for e in ("ort", "cuda")),
+]
 
 
 def pytest_addoption(parser):
@@ -49,6 +57,10 @@ def pytest_collection_modifyitems(config, items):
         parameters = getattr(item, "callspec", None) and item.callspec.params
         return any(parameters.get(k) in GPU_ENGINES for k in ("load", "real_gpu") if parameters)
 
+    def past_the_c_api(item):
+        return "/c-api" in item.name and "conformance" not in item.path.name
+
+    items[:] = [item for item in items if not past_the_c_api(item)]
     items[:] = [item for item in items if on_a_gpu(item) == config.getoption("gpu")]
 
 
@@ -86,6 +98,12 @@ def machine(flavour):
 def emulator(tmp_path_factory):
     """The folder of the CUDA emulator's libraries."""
     return cuda_emulator.build(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture(scope="session")
+def prefix():
+    """Where CMake alone has installed rnnx, with the engine `ort`."""
+    return Path(subprocess.check_output(["bash", ROOT / ".ci/prefix"], text=True).strip())
 
 
 @pytest.fixture
@@ -142,8 +160,13 @@ def load(request):
         skip_if_unavailable(engine)
     double = gpu_double.Machine()
     setting = "RNNX_CPU_ISA", variant
-    if variant == "emulated":
+    if request.param in ("cuda/emulated", "cuda/c-api"):
         setting = "RNNX_CUDA_LIBRARIES", str(request.getfixturevalue("emulator"))
+
+    opener = rnnx.load
+    if variant == "c-api":
+        built = request.getfixturevalue("prefix") if engine == "ort" else None
+        opener = functools.partial(c_api.CModel, library=c_api.library(built))
 
     def open_on_engine(path, threads=1):
         with contextlib.ExitStack() as stack:
@@ -151,9 +174,9 @@ def load(request):
                 stack.enter_context(gpu_double.installed(double, variant[7:] or "tensorrt"))
             elif variant:
                 stack.enter_context(pytest.MonkeyPatch.context()).setenv(*setting)
-            model = rnnx.load(path, engine, threads=threads)
+            model = opener(path, engine, threads=threads)
         assert model.engine == engine
-        assert variant.partition("-")[0] in repr(model)
+        assert variant == "c-api" or variant.partition("-")[0] in repr(model)
         return model
 
     yield open_on_engine
