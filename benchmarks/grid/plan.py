@@ -9,7 +9,7 @@ from rnnx.runtime.errors import InputError
 
 MODELS = {"attbilstm": "AttBiLSTM", "bigru": "BiGRU", "rnn": "Rnn"}
 BATCHES = (1, 32, 256)
-SCALE = ("scale/linear", "scale/long-row", "scale/load", "scale/vocabulary")
+SCALE = ("scale/linear", "scale/long-row", "scale/load", "scale/vocabulary", "scale/cpp")
 
 _UNITS = (100, 256, 512)
 _REAL = ("semeval", "ewt")

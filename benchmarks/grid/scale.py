@@ -11,6 +11,7 @@ import numpy as np
 
 from rnnx.benchmarks.grid import footprint
 from rnnx.benchmarks.grid.bundles import Bundles
+from rnnx.benchmarks.grid.embedded import from_cpp
 from rnnx.benchmarks.grid.plan import Config
 from rnnx.benchmarks.timing import Contestant, latencies
 from rnnx.benchmarks.workload import Workload
@@ -69,6 +70,7 @@ MEASURES: dict[str, Callable[[Bundles, Workload, float], _Figures]] = {
     "scale/long-row": _long_row,
     "scale/load": _load,
     "scale/vocabulary": _vocabulary,
+    "scale/cpp": from_cpp,
 }
 
 

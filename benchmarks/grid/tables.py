@@ -27,6 +27,11 @@ _SCALE = {
     ),
     "scale/load": ("Loading the built-in bundle, imports and check included", *_LOAD),
     "scale/vocabulary": ("Loading an AttBiLSTM with a million words of 100 numbers", *_LOAD),
+    "scale/cpp": (
+        "The built-in bundle on `cpu`, from C++ and from Python",
+        ["C++, ms", "Python, ms", "Ratio"],
+        "{cpp_ms:.3f}|{python_ms:.3f}|{ratio:.2f}x",
+    ),
 }
 
 
@@ -51,7 +56,7 @@ def format_tables(results: Record) -> str:
     for name, found in results["scale"].items():
         title, columns, form = _SCALE[name]
         rows = [[f"`{engine}`", *form.format(**f).split("|")] for engine, f in found.items()]
-        parts[title] = _table(["Engine", *columns], rows)
+        parts[title] = _table(["Batch" if name == "scale/cpp" else "Engine", *columns], rows)
     parts["Every cell"] = _cells(raced)
     return "\n".join(f"## {title}\n\n{text}\n" for title, text in parts.items())
 

@@ -38,6 +38,8 @@ def targets(results: Record) -> Iterator[list[str]]:
     # ONNX Runtime cannot be held to AVX2, so only a machine that has no more will do.
     on_avx2 = "avx2" in machine["target"] and "avx512f" not in machine["features"]
     yield _least("AVX2 path: the lowest fp32 cell", (headline + other) * on_avx2)
+    from_cpp = results["scale"].get("scale/cpp", {}).values()
+    yield _least("C++ against Python: the lowest", [each["ratio"] for each in from_cpp])
     if found := results["scale"].get("scale/load"):
         seconds = found["cpu"]["load_seconds"]
         figure, count, verdict = f"{seconds:.2f} s", "1", _verdict(seconds < 1)
