@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from types import ModuleType
 
+from rnnx.benchmarks.feeds import other_inputs
 from rnnx.benchmarks.peers import (
     Method,
     cudnn,
@@ -54,7 +55,11 @@ class Field:
                 self._methods[name] = methods
                 self.on_gpu.add(name)
         if len(engines) < len(models):
-            self._methods |= dict(peer.methods(bundle, threads) for peer in (onnx_runtime, pytorch))
+            # A user's module is not in its bundle, so PyTorch has at best the description of it.
+            needed = (onnx_runtime, pytorch) if self.manifest.built_in else (onnx_runtime,)
+            self._methods |= dict(peer.methods(bundle, threads) for peer in needed)
+            if pytorch not in needed:
+                self._invite("PyTorch", pytorch, threads)
             self._invite("OpenVINO", openvino, threads)
             if quantized:
                 self.int8 = self._invite("ONNX Runtime int8", onnx_runtime_int8, threads)
@@ -71,12 +76,14 @@ class Field:
 
     def expected(self, model: Model, rows: list[Array]) -> list[Array]:
         """What the peers must answer: as the engine does, or for int8 as the fp32 graph does."""
-        ours = list(next(iter(model.run(rows).values())))
+        spec = self.manifest.outputs[0]
+        first = model.run(rows, **other_inputs(self.manifest, rows))[spec.name]
+        ours = list(first if spec.role == "step" else spec.rows_first(first))
         if self.manifest.precision != "int8":
             return ours
         (method,) = next(iter(self._methods.values())).items()
         padded, _ = Setting(self._bundle.manifest, *method, 32, 0.0).answers(rows)
-        exact = [answer[: len(own)] for answer, own in zip(padded, ours, strict=True)]
+        exact = [np.ravel(answer)[: own.size] for answer, own in zip(padded, ours, strict=True)]
         if not agree(ours, exact, "int8"):
             raise Disagreement(
                 f"engine {model.engine} in int8 is far from the fp32 answers on these rows, so "

@@ -15,6 +15,7 @@ import numpy as np
 
 from rnnx.benchmarks.arithmetic import multiply_adds
 from rnnx.benchmarks.end_to_end import end_to_end
+from rnnx.benchmarks.feeds import other_inputs
 from rnnx.benchmarks.field import Field
 from rnnx.benchmarks.peers import pytorch
 from rnnx.benchmarks.timing import Contestant, latencies, turn_batches
@@ -133,7 +134,7 @@ def _rate(manifest: Manifest, workload: Workload, size: int, times: Array) -> fl
 
 def ours(model: Model, rows: list[Array]) -> Callable[[], object]:
     """An engine is timed on everything: unsorted rows in, checked, and ordered outputs back."""
-    return functools.partial(model.run, rows)
+    return functools.partial(model.run, rows, **other_inputs(model._manifest, rows))
 
 
 def processor() -> str:

@@ -28,11 +28,16 @@ class Disagreement(Error):
 def agree(answers: list[Array], expected: list[Array], precision: str) -> bool:
     # The floor would let anything pass at int8's tolerance, where the outputs are small.
     floor = 0.0 if precision == "int8" else 1.0
-    tolerance = TOLERANCES[precision] * max(floor, *(float(np.abs(e).max()) for e in expected))
+    tolerance = TOLERANCES[precision] * max(floor, *(_largest(e) for e in expected))
     return all(
-        np.allclose(got[: len(wanted)], wanted, 0, tolerance)
+        np.allclose(np.ravel(got)[: wanted.size], np.ravel(wanted), 0, tolerance)
         for got, wanted in zip(answers, expected, strict=True)
     )
+
+
+def _largest(values: Array) -> float:
+    """A masked score may be infinite."""
+    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Setting:
     shortest_share: float  # Of a sub-batch's longest row.
 
     def __str__(self) -> str:
+        if not self.manifest.padding.ignored:
+            return f"{self.method_name}, equal lengths"
         if self.shortest_share:
             return f"{self.method_name}, lengths within {1 - self.shortest_share:.0%}"
         return f"{self.method_name}, {self.max_rows} a call"
@@ -73,10 +80,10 @@ class Setting:
 
     def split(self, rows: list[Array]) -> Iterator[list[int]]:
         part: list[int] = []
+        share = self.shortest_share if self.manifest.padding.ignored else 1.0
         for index in sorted(range(len(rows)), key=lambda i: -len(rows[i])):
             if part and (
-                len(part) == self.max_rows
-                or len(rows[index]) < self.shortest_share * len(rows[part[0]])
+                len(part) == self.max_rows or len(rows[index]) < share * len(rows[part[0]])
             ):
                 yield part
                 part = []

@@ -11,7 +11,7 @@ from rnnx.runtime.bundle import TOKENIZER, Bundle
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.files.source import Source
 from rnnx.runtime.inputs import from_rows
-from rnnx.runtime.manifest import Manifest
+from rnnx.runtime.manifest import Manifest, TensorSpec
 from rnnx.runtime.prediction import Predictor, Text
 
 ROWS_PER_TURN = 256
@@ -53,10 +53,16 @@ def from_file(bundle: Bundle, path: Path) -> Workload:
 def random_rows(manifest: Manifest) -> Workload:
     spec, rng = manifest.sequence, np.random.default_rng(0)
     lengths = rng.lognormal(_LOG_MEAN, _LOG_DEVIATION, _RANDOM_ROWS).round()
-    rows = [
-        rng.standard_normal((length, *spec.item_shape), np.float32)
-        if spec.vocabulary is None
-        else rng.integers(spec.vocabulary, size=(length,), dtype=np.int32)
-        for length in lengths.clip(1, manifest.limits.max_length).astype(int)
-    ]
+    limits = manifest.limits
+    # A model that shortens its input gets that much more of it.
+    lengths = (lengths + limits.min_length - 1).clip(limits.min_length, limits.max_length)
+    rows = [_random_row(spec, length, rng) for length in lengths.astype(int)]
     return Workload(f"{len(rows)} seeded random rows, as long as sentences", rows)
+
+
+def _random_row(spec: TensorSpec, length: int, rng: np.random.Generator) -> Array:
+    shape = length, *spec.item_shape
+    if spec.dtype == "float32":
+        return rng.standard_normal(shape, np.float32)
+    ids = rng.integers((spec.vocabulary or 2) - spec.ends_rows, size=shape, dtype=np.int32)
+    return np.asarray(ids + (spec.ends_rows & (ids >= spec.fill)), spec.dtype)

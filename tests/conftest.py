@@ -21,6 +21,7 @@ import cuda_emulator
 import gpu_double
 import zoo
 from shared_data import ROOT
+from user_models import KINDS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=15)
 settings.load_profile("seeded")
@@ -145,6 +146,18 @@ def bundle(exported):
         if name.startswith("default-"):
             return exported(key, load_model(name.removeprefix("default-")), precision=precision)
         return exported(key, zoo.module(name), precision=precision, max_batch=16, max_length=300)
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def users_bundle(exported):
+    """The bundle of one of the users' kinds, from a single example."""
+
+    def get(name):
+        kind = KINDS[name]
+        example = kind.arguments(3, 7)
+        return exported(name, kind.module(), example=example, max_batch=16, max_length=300)
 
     return get
 

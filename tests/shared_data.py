@@ -15,10 +15,10 @@ TORCH_CASES = {
 LASAGNE_CASES = ["plain", "in_to_out", "square", "nomask", "holes", "wide"]
 
 
-def shared(name):
-    path = ROOT.parent / "shared" / "data" / name
+def shared(name, folder="data"):
+    path = ROOT.parent / "shared" / folder / name
     if not path.exists():
-        pytest.skip(f"the reference data ../shared/data/{name} is absent")
+        pytest.skip(f"the reference data ../shared/{folder}/{name} is absent")
     return path
 
 

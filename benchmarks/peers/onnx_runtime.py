@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from rnnx.benchmarks.feeds import graph_feed
 from rnnx.benchmarks.peers import Method
 from rnnx.runtime.batch import Array
 from rnnx.runtime.bundle import GRAPH, Bundle
@@ -10,11 +11,13 @@ from rnnx.runtime.engines.ort import Graph
 
 def methods(bundle: Bundle, threads: int) -> tuple[str, dict[str, Method]]:
     graph = Graph(bundle.files[GRAPH], threads)
-    run, name = graph.session.run, bundle.manifest.sequence.name
+    run, first = graph.session.run, bundle.manifest.outputs[0]
     outputs = [spec.name for spec in bundle.manifest.outputs]
 
     def prepare(x: Array, lengths: Array) -> Callable[[], Array]:
-        feed = {name: x, "lengths": lengths}
+        feed = graph_feed(bundle.manifest, x, lengths)
+        if first.batch_axis or (first.time_axis or 0) > 1:
+            return lambda: first.rows_first(run(outputs, feed)[0])
         return lambda: run(outputs, feed)[0]
 
     return f"ONNX Runtime {graph.version}", {"sequence_lens": prepare}

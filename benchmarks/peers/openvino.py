@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from rnnx.benchmarks.feeds import graph_feed
 from rnnx.benchmarks.peers import Method
 from rnnx.benchmarks.peers.flipped import flip_for, flipped_graph
 from rnnx.benchmarks.peers.warming import warmed
@@ -30,7 +31,7 @@ def import_openvino() -> Any:
 
 
 def methods(bundle: Bundle, threads: int) -> tuple[str, dict[str, Method]]:
-    ov = import_openvino()
+    ov, manifest = import_openvino(), bundle.manifest
     core = ov.Core()
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",
@@ -52,18 +53,19 @@ def methods(bundle: Bundle, threads: int) -> tuple[str, dict[str, Method]]:
             raise Unavailable(f"it cannot compile the graph: {cause}") from error
 
     def prepare(x: Array, lengths: Array) -> Callable[[], Array]:
-        ragged = bool(lengths[-1] < x.shape[1])
+        ragged = manifest.built_in and bool(lengths[-1] < x.shape[1])
         request = request_for(ragged)
-        arrays = [x, lengths, flip_for(lengths, x.shape[1])] if ragged else [x, lengths]
+        arrays = [*graph_feed(manifest, x, lengths).values()]
+        arrays += [flip_for(lengths, x.shape[1])] * ragged
         tensors = dict(enumerate(map(ov.Tensor, arrays)))
 
         def call() -> Array:
             # Tensors set beforehand skip the Python that sorts out `infer`'s arguments.
             request.set_input_tensors(tensors)
             output: Array = request.infer()[0]
-            return output
+            return output if manifest.built_in else manifest.outputs[0].rows_first(output)
 
         return call
 
     version = ov.__version__.partition("-")[0]
-    return f"OpenVINO {version}", {"padded": warmed(prepare, bundle.manifest)}
+    return f"OpenVINO {version}", {"padded": warmed(prepare, manifest)}

@@ -60,7 +60,12 @@ class _Layer:
         if f"{self.prefix}.forward.state" not in self.weights:
             return lambda x, _: rnn(x)[0]
         state = torch.stack([self.weights[f"{self.prefix}.{side}.state"] for side in sides])
-        return lambda x, rows: rnn(x, state[:, None].expand(-1, rows, -1).contiguous())[0]
+
+        def from_state(x: Any, rows: int) -> Any:
+            first = state[:, None].expand(-1, rows, -1).contiguous()
+            return rnn(x, (first, torch.zeros_like(first)) if kind is nn.LSTM else first)[0]
+
+        return from_state
 
     def __call__(self, x: Tensor, batch: Rectangle, packed: bool) -> Tensor:
         out: Tensor
@@ -97,14 +102,17 @@ class Network:
     @torch.inference_mode()
     def run(self, x: Tensor, batch: Rectangle, packed: bool) -> Tensor:
         weights, head = self.weights, self.network["head"]
-        x = out = embedding(x, weights["embedding"]) if "embedding" in weights else x.to(self.dtype)
+        x = embedding(x, weights["embedding"]) if "embedding" in weights else x.to(self.dtype)
+        x = out = x if x.ndim == 3 else x.reshape(*x.shape[:2], -1)
         for layer in self.layers:
             out = layer(out, batch, packed)
         if head == "attention":
-            energy = linear(out.tanh(), weights["attention.weight"]).squeeze(2)
+            scored = out.tanh() if self.network.get("tanh_states", True) else out
+            energy = linear(scored, weights["attention.weight"]).squeeze(2)
             if batch.ragged:
                 energy.masked_fill_(batch.padding, -torch.inf)
-            out = (energy.softmax(dim=1)[:, None] @ out).squeeze(1).tanh()
+            out = (energy.softmax(dim=1)[:, None] @ out).squeeze(1)
+            out = out.tanh() if self.network.get("tanh_pooled", True) else out
         elif head == "final":
             hidden = self.network["layers"][-1]["hidden"]
             out = torch.cat([out[:, :, :hidden][batch.last], out[:, 0, hidden:]], dim=1)

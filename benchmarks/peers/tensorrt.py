@@ -7,6 +7,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
+from rnnx.benchmarks.feeds import graph_feed
 from rnnx.benchmarks.peers import Method
 from rnnx.benchmarks.stopwatch import Stopwatch
 from rnnx.runtime.batch import Array
@@ -30,13 +31,16 @@ def plain(
     stopwatch.watch(engine)
 
     def prepare(x: Array, lengths: Array) -> Callable[[], Array]:
+        feed = graph_feed(bundle.manifest, x, lengths).values()
+
         def call() -> Array:
             with engine.lanes(1) as (lane,):
-                steps, counts, first, *_ = lane.arrays(*x.shape[:2])
-                steps[...], counts[...] = x, lengths
+                arrays = lane.arrays(*x.shape[:2])
+                for array, values in zip(arrays, feed, strict=False):
+                    array[...] = values
                 lane.start(Launch(0, len(x), x.shape[1], lane.addresses))
                 lane.wait()
-                return first.copy()
+                return bundle.manifest.outputs[0].rows_first(arrays[len(feed)].copy())
 
         return call
 

@@ -15,14 +15,15 @@ _LONG_CALL = 3e9
 
 def warmed(method: Method, manifest: Manifest) -> Method:
     seen: set[tuple[int, int, bool]] = set()
-    most_tokens = _LONG_CALL / token_cost(manifest.description)
+    most_tokens = _LONG_CALL / (token_cost(manifest.network) if manifest.network else 1)
 
     def prepare(x: Array, lengths: Array) -> Callable[[], Array]:
         rows, time = x.shape[:2]
         shape = rows, time, bool(lengths[-1] < time)
         if shape not in seen and rows * time < most_tokens:
             seen.add(shape)
-            method(np.zeros_like(x), lengths)()  # Zeros leave the rows' embeddings uncached.
+            # Zeros leave the rows' embeddings uncached, but a user's model may not take them.
+            method(np.zeros_like(x) if manifest.built_in else x, lengths)()
         return method(x, lengths)
 
     return prepare

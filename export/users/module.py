@@ -222,7 +222,20 @@ class _Watched(TorchFunctionMode):
                 raise ValueError(f"a length is past the padded length, {time}")
         elif name in _RECURRENT and isinstance(args[3], bool):
             self.steps.append(args[0].shape[int(args[8])])
+        elif name in _RECURRENT:
+            _check_packed(*args)
         return func(*args, **kwargs or {})
+
+
+def _check_packed(data: Tensor, sizes: Tensor, states: Any, weights: Any, *options: Any) -> None:
+    """PyTorch's LSTM does not, and then reads outside its tensors."""
+    _, depth, _, _, bidirectional = options
+    gates, width = weights[1].shape
+    rows = depth * (1 + bidirectional), int(sizes[0])
+    wanted = [(int(sizes.sum()), weights[0].shape[1]), (*rows, width), (*rows, gates // 4)]
+    for tensor, shape in zip([data, *tree_leaves(states)], wanted, strict=False):
+        if tensor.shape != shape:
+            raise ValueError(f"a recurrent layer takes {list(shape)}, not {list(tensor.shape)}")
 
 
 class _Float64(_Watched):

@@ -104,13 +104,24 @@ def _sorted(values: Any, /, **options: Any) -> Any:
 
 
 class _Converter(type):
-    """A class that is `int` or `float` to `isinstance`, and keeps a symbol when it is called."""
+    """A class that is its base to `isinstance`, and keeps a symbol when it is called."""
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, cls.__mro__[1])
 
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__mro__[1]
+
+    def __hash__(cls) -> int:
+        return hash(cls.__mro__[1])
+
     def __call__(cls, *values: Any, **options: Any) -> Any:
         kind, value = cls.__mro__[1], next(iter(values), None)
+        if kind in (list, tuple):
+            vector = _vector_in(value) if not isinstance(value, Tensor) else value
+            if vector is not None and vector.ndim == 1 and _varies(vector.shape[0]):
+                return Listed(vector)
+            return kind(*values)
         if isinstance(value, Each):
             return Each(value.vector.long() if kind is int else value.vector.float())
         if isinstance(value, Tensor) and torch.compiler.is_exporting():
@@ -126,6 +137,5 @@ BUILTINS = {
     "max": functools.partial(_extreme, "max"),
     "min": functools.partial(_extreme, "min"),
     "sorted": _sorted,
-    "int": _Converter("int", (int,), {}),
-    "float": _Converter("float", (float,), {}),
+    **{kind.__name__: _Converter(kind.__name__, (kind,), {}) for kind in (int, float, list, tuple)},
 }

@@ -1,0 +1,54 @@
+"""The models of `../shared/cases`, on which the stock exporters fail."""
+
+import runpy
+
+import pytest
+
+import rnnx
+from rnnx.export import export_model
+from rnnx.runtime.bundle import read_bundle
+
+from comparing import assert_padded_matches, assert_rows_match
+from shared_data import shared
+
+pytestmark = pytest.mark.slow
+
+# Whether each leaks padding, and the engine that `auto` takes.
+CASES = {
+    "batch_in_h0": (True, "cpu"),
+    "crnn": (True, "ort"),
+    "dropout": (True, "cpu"),
+    "gru_time_major": (True, "cpu"),
+    "hand_sorted_list": (False, "cpu"),
+    "lengths_from_pad_id": (False, "cpu"),
+    "packed_data_norm": (False, "ort"),
+    "packed_unsorted": (False, "cpu"),
+    "proj_size": (False, "ort"),
+    "state_in_out": (True, "ort"),
+    "total_length_fill": (False, "ort"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_exports(name, tmp_path):
+    case = runpy.run_path(shared(f"{name}.py", "cases"))
+    module, example = case["make"](), case["example"]
+    path = export_model(module.train(), tmp_path / "m.rnnx", example=example, max_length=300)
+    assert module.training
+    manifest, least = read_bundle(path).manifest, case.get("MIN_TIME", 1)
+    assert (not manifest.padding.ignored, rnnx.load(path).engine) == CASES[name]
+    assert manifest.limits.min_length == least
+    assert "trt" not in manifest.obstacles
+    for engine in {"ort", CASES[name][1]}:
+        model = rnnx.load(path, engine)
+        for shape in (1, least), (2, 2), (7, 3), (5, 40):
+            assert_padded_matches(model, path, module.eval(), example(*shape))
+        assert_rows_match(model, path, module, example, [3, 17, least, 8, 3])
+
+
+@pytest.mark.parametrize(("name", "line"), [("cell_loop", 17), ("bilstm_crf", 18)])
+def test_a_case_with_a_loop_is_refused_at_its_line(name, line, tmp_path):
+    case = runpy.run_path(shared(f"{name}.py", "cases"))
+    with pytest.raises(rnnx.InputError, match=rf"(?s){name}.py:{line} \(`for step.*import scan"):
+        export_model(case["make"](), tmp_path / "m.rnnx", example=case["example"](3, 7))
+    assert not list(tmp_path.iterdir())
