@@ -21,13 +21,22 @@ import zoo
 from served import one_row, until
 from shared_data import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]  # Ray's.
 
 TEXTS = (ROOT / "examples/sentences.txt").read_text().splitlines()
 
 
 @pytest.fixture(scope="module")
 def ray():
+    def listen_on_loopback():
+        """Each Serve replica would open a gRPC port on every interface, and no setting stops it."""
+        from ray._common import tls_utils
+
+        add = tls_utils.add_port_to_grpc_server
+        tls_utils.add_port_to_grpc_server = lambda server, address: add(
+            server, address.replace("[::]", "127.0.0.1")
+        )
+
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as home:
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Its switch for loopback only.
@@ -44,6 +53,7 @@ def ray():
             "local",
             num_cpus=2,
             resources={"TPU": 0},  # Where it finds one, it asks a metadata host about that too.
+            runtime_env={"worker_process_setup_hook": listen_on_loopback},
             include_dashboard=False,
             object_store_memory=200 << 20,
             log_to_driver=False,
