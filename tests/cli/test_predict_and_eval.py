@@ -207,4 +207,4 @@ def test_eval_gives_semevals_official_score(run, bundle):
     path = shared("semeval2010-task8/TEST_FILE_FULL.TXT")
     report = json.loads(run("eval", bundle("default-attbilstm"), path, "--json").stdout)
     assert (report["count"], report["official"], len(report["classes"])) == (2717, True, 10)
-    assert report["macro_f1"] == pytest.approx(72.6, abs=0.1)
+    assert report["macro_f1"] == pytest.approx(84.1, abs=0.1)

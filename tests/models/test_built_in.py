@@ -13,7 +13,7 @@ from shared_data import ROOT, semeval_test, shared
 def test_the_classifier_has_its_documented_score(bundle, load):
     texts, truth = semeval_test()
     predicted = [found["label"] for found in load(bundle("default-attbilstm")).predict(texts)]
-    assert Tally(truth, predicted).scores()["macro_f1"] == pytest.approx(72.6, abs=0.1)
+    assert Tally(truth, predicted).scores()["macro_f1"] == pytest.approx(84.1, abs=0.1)
 
 
 @pytest.mark.parametrize("engine", ["cpu", "ort"])
