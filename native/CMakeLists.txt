@@ -5,8 +5,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra $<$<BOOL:${RNNX_WERROR}>:-Werror>)
 
 find_package(Threads REQUIRED)
-# A wheel's build has its requirements' site-packages on the prefix path.
-find_path(RNNX_JSON_INCLUDE nlohmann/json.hpp PATH_SUFFIXES nlohmann_json/include NO_CACHE)
+# A wheel's build has its requirements' site-packages on the prefix path. `make test` leaves a copy.
+file(GLOB venv_packages ${PROJECT_SOURCE_DIR}/.venv/lib/*/site-packages)
+find_path(RNNX_JSON_INCLUDE nlohmann/json.hpp PATHS ${venv_packages}
+          PATH_SUFFIXES nlohmann_json/include NO_CACHE)
 if(NOT RNNX_JSON_INCLUDE)
   message(FATAL_ERROR "rnnx needs the headers of JSON for Modern C++. Install nlohmann-json3-dev "
                       "(Debian, Ubuntu) or json-devel (Fedora), or add them to CMAKE_PREFIX_PATH.")

@@ -5,8 +5,11 @@ function(rnnx_adapter name include library)
   target_compile_definitions(rnnx PRIVATE RNNX_${option})
   target_include_directories(rnnx SYSTEM PRIVATE ${include})
   target_link_libraries(rnnx PRIVATE ${library})
-  # The installed library goes on finding it there.
-  set_target_properties(rnnx PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  # The installed library goes on finding it there, even if that is inside this tree.
+  cmake_path(GET library PARENT_PATH folder)
+  if(NOT folder IN_LIST CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES)
+    set_property(TARGET rnnx APPEND PROPERTY INSTALL_RPATH ${folder})
+  endif()
 endfunction()
 
 if(RNNX_ORT OR RNNX_TRT)

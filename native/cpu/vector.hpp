@@ -26,7 +26,12 @@ constexpr size_t kLanes = 4, kTileRows = 3, kTileVectors = 3;
 constexpr size_t kChains = kTileVectors > 3 ? 5 : 3;
 
 // A loop that is always unrolled, so that the arrays it indexes live in registers.
+// A build that only checks leaves it rolled, and compiles sooner.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || defined(RNNX_EMULATED_X86)
+#define RNNX_EACH(i, count) for (size_t i = 0; i < (count); ++i)
+#else
 #define RNNX_EACH(i, count) _Pragma("GCC unroll 8") for (size_t i = 0; i < (count); ++i)
+#endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));

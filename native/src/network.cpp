@@ -83,6 +83,7 @@ Network parse(const Json& json, const Weights& weights) {
     signature.vocabulary = size_of(json, "vocabulary");
     network.embedding = weights.required("embedding", signature.vocabulary * width);
   }
+  if (!json.at("layers").is_array()) fail(RNNX_INVALID_MODEL, "the network's 'layers' is no list");
   for (const Json& layer : json.at("layers")) {
     network.layers.push_back(parse_layer(layer, weights, network.layers.size(), width));
     width = network.layers.back().width;

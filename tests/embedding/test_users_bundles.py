@@ -1,81 +1,81 @@
 """Users' own modules, exported and then run through the C interface, against PyTorch."""
 
-import copy
-import runpy
-
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
-from torch.utils import _pytree
-
-from rnnx.export import export_model
-from rnnx.runtime.batch import Ragged
-from rnnx.runtime.bundle import read_bundle
 
 import c_api
-from shared_data import ROOT
+from bundle_edits import resealed
+from comparing import assert_rows_match
+from user_models import KINDS
 
 pytestmark = pytest.mark.slow
-CASES = ROOT.parent / "shared/cases"
-LENGTHS = [9, 30, 8, 9, 17]
+LENGTHS = [3, 17, 1, 16, 3, 9]
 
 
-def check(module, example, library, folder):
-    """Each row of a ragged batch gets what the module gives for it alone. Returns the engines."""
-    torch.manual_seed(0)
-    path = export_model(module.eval(), folder / "m.rnnx", example=example, max_length=64)
-    manifest, exact = read_bundle(path).manifest, copy.deepcopy(module).double()
-    calls = [example(1, length) for length in LENGTHS]
-    wide = _pytree.tree_map_only(torch.FloatTensor, torch.Tensor.double, calls)
-    torch.set_default_dtype(torch.float64)
-    try:
-        with torch.no_grad():
-            results = [exact(*call) for call in wide]
-    finally:
-        torch.set_default_dtype(torch.float32)
-    batch, expected = batched(manifest.inputs, calls), batched(manifest.outputs, results)
-    engines = ["cpu", "ort"] if manifest.network else ["ort"]
+@pytest.fixture
+def library(prefix):
+    return c_api.library(prefix)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "TwoSentences",  # Two time axes.
+        "ProjectedWithStates",  # States, whose batch axis is the second.
+        "Masked",
+        "DictInAndOut",  # Per-row inputs, and an int64 output.
+        "ConvolutionsFirst",  # Time comes last, the output is shorter, and padding leaks.
+        "CountsItsIds",  # Fused, with no lengths.
+        "Relation",  # Fused attention, as an output.
+        "UnpackedAttention",  # Fused attention with neither tanh, and not as an output.
+    ],
+)
+def test_each_row_gets_what_the_module_gives_it_alone(name, users_bundle, library):
+    kind, path = KINDS[name], users_bundle(name)
+    engines = ["cpu", "ort"] if kind.fused else ["ort"]
     assert c_api.Handle(library, path).info.engine.decode() == engines[0]
+    assert (path / "weights.safetensors").exists() is kind.fused
     for engine in engines:
-        got = c_api.Handle(library, path, engine).run(batch)
-        assert list(got) == list(expected)
-        for name, wanted in expected.items():
-            if isinstance(wanted, Ragged):
-                assert got[name].offsets.tolist() == wanted.offsets.tolist()
-                got[name], wanted = got[name].values, wanted.values
-            np.testing.assert_allclose(got[name], wanted, rtol=1e-4, atol=1e-5)
-    return engines
+        model = c_api.CModel(path, engine, 1, library)
+        assert_rows_match(model, path, kind.module(), kind.arguments, LENGTHS)
 
 
-def batched(specs, rows):
-    batch = {}
-    columns = zip(*(_pytree.tree_leaves(row) for row in rows), strict=True)
-    for spec, column in zip(specs, columns, strict=True):
-        if not spec.derived:
-            parts = [spec.rows_first(tensor.numpy())[0] for tensor in column]
-            steps = spec.role == "step"
-            values = np.ascontiguousarray(np.concatenate(parts) if steps else np.stack(parts))
-            batch[spec.name] = Ragged.of(values, list(map(len, parts))) if steps else values
-    return batch
+def test_without_ort_a_graph_only_bundle_says_what_to_build(users_bundle):
+    with pytest.raises(c_api.Failure, match=r"(?s)cpu: the fused.*ort: .*-DRNNX_ORT=ON") as refusal:
+        c_api.Handle(c_api.library(), users_bundle("Masked"))
+    assert refusal.value.status == c_api.UNAVAILABLE
 
 
-@pytest.mark.parametrize("name", ['batch_in_h0', 'bilstm_crf', 'cell_loop', 'crnn', 'dropout', 'gru_time_major', 'hand_sorted_list', 'lengths_from_pad_id', 'packed_data_norm', 'packed_unsorted', 'proj_size', 'state_in_out', 'total_length_fill'])
-def test_a_reported_case_is_served_from_c(name, prefix, tmp_path):
-    if not CASES.exists():
-        pytest.skip("../shared/cases is absent")
-    case = runpy.run_path(CASES / f"{name}.py")
-    print(name, check(case["make"](), case["example"], c_api.library(prefix), tmp_path))
+def test_an_obstacle_to_tensorrt_is_none_to_another_engine(users_bundle, library, tmp_path):
+    kind, path = KINDS["CountsItsIds"], tmp_path / "m"
+    resealed(users_bundle("CountsItsIds"), path, lambda m: m["obstacles"].update(trt="a Loop"))
+    for engine in ("cpu", "ort"):
+        model = c_api.CModel(path, engine, 1, library)
+        assert_rows_match(model, path, kind.module(), kind.arguments, LENGTHS)
 
 
-class Masked(torch.nn.Module):
+class Barred(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.gru = torch.nn.GRU(3, 4, batch_first=True)
+        self.gru = torch.nn.GRU(5, 4, batch_first=True)
         self.register_buffer("barred", torch.tensor([False, True, False, False]))
 
     def forward(self, x):
         return self.gru(x)[0].masked_fill(self.barred, -torch.inf)
 
 
-def test_a_score_that_is_infinite_in_pytorch_too_passes_the_check(prefix, tmp_path):
-    check(Masked(), lambda b, t: (torch.randn(b, t, 3),), c_api.library(prefix), tmp_path)
+def test_an_infinite_score_passes_the_check_only_with_its_sign(exported, library, tmp_path):
+    def example(batch, time):
+        return (torch.randn(batch, time, 5),)
+
+    def negate_infinities(data):
+        stored = safetensors.numpy.load(data).items()
+        return safetensors.numpy.save({k: np.where(np.isinf(v), -v, v) for k, v in stored})
+
+    module = Barred().eval()
+    path = exported("barred", module, example=example(3, 7), max_batch=16, max_length=32)
+    assert_rows_match(c_api.CModel(path, "auto", 1, library), path, module, example, LENGTHS)
+    with pytest.raises(c_api.Failure, match="off by inf"):
+        c_api.Handle(library, resealed(path, tmp_path / "m", reference=negate_infinities))

@@ -142,7 +142,8 @@ RNNX_API const rnnx_model_info* rnnx_model_get_info(const rnnx_model* model);
 /* Like every _free, it takes NULL. */
 RNNX_API void rnnx_model_free(rnnx_model* model);
 
-/* A session is working memory. It grows to fit its batches, and then does not allocate. */
+/* A session is working memory. It grows to fit its batches, and then does not allocate. ONNX
+ * Runtime, TensorRT and the CUDA driver may, inside their own calls. */
 RNNX_API rnnx_status rnnx_session_create(const rnnx_model* model, rnnx_session** session);
 RNNX_API void rnnx_session_free(rnnx_session* session);
 

@@ -31,16 +31,17 @@ def command(bundle: Path) -> None:
     rows += [("output", _tensor(spec)) for spec in manifest.outputs]
     effect = "has no effect" if padding.ignored else _LEAKS
     lengths = f"{limits.min_length} to " * (limits.min_length > 1) + str(limits.max_length)
-    worst = max(
+    errors = [
         row["error"]
         for row in manifest.parity
-        if not row["ill_conditioned"] and row["output"] != CLASS
-    )
+        if not row.get("ill_conditioned") and row["output"] != CLASS
+    ]
+    largest = f", largest error {max(errors):.1e}" if errors else ""
     rows += [
         ("limits", f"{lengths} steps a row, {limits.max_batch} rows a run of the graph"),
         ("padding", f"every row is padded to {padding.pad_to} steps" if padding.pad_to else effect),
         ("labels", ", ".join(manifest.labels or ["none"])),
-        ("parity", f"passed {len(manifest.parity)} checks, largest error {worst:.1e}"),
+        ("parity", f"passed {len(manifest.parity)} checks{largest}"),
         *(("file", f"{name}, {file['bytes']:,} bytes") for name, file in manifest.files.items()),
         ("made with", ", ".join(f"{tool} {version}" for tool, version in manifest.tools.items())),
     ]
