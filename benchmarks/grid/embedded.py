@@ -27,7 +27,10 @@ def from_cpp(bundles: Bundles, sentences: Workload, seconds: float) -> dict[str,
     """By batch size. Both start from separate rows, and compute every output."""
     workload = Workload("", [row.astype(np.int32) for row in sentences.rows], sentences.turn_rows)
     figures = {}
-    with _application(bundles.built_in()) as cpp, load(bundles.built_in(), "cpu", threads=1) as model:
+    with (
+        _application(bundles.built_in()) as cpp,
+        load(bundles.built_in(), "cpu", threads=1) as model,
+    ):
         contestants = {"cpp": cpp, "python": lambda rows: functools.partial(model.run, rows)}
         for size in BATCHES:
             expected = model.run(rows := workload.batch(0, size))["scores"]
@@ -35,7 +38,9 @@ def from_cpp(bundles: Bundles, sentences: Workload, seconds: float) -> dict[str,
                 raise Error("C++ and Python give different scores; reinstall rnnx")
             times = latencies(contestants, workload, size, seconds, 1)
             ratio = np.median(times["python"].sum(axis=1) / times["cpp"].sum(axis=1))
-            means = {f"{name}_ms": 1e3 * float(np.median(t.mean(axis=1))) for name, t in times.items()}
+            means = {
+                f"{name}_ms": 1e3 * float(np.median(t.mean(axis=1))) for name, t in times.items()
+            }
             figures[str(size)] = means | {"ratio": float(ratio)}
     return figures
 

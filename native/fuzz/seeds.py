@@ -1,4 +1,4 @@
-"""seeds.py FOLDER [BUNDLE...]: the fuzzer's first inputs, from the tests' bundles and any others."""
+"""seeds.py FOLDER [BUNDLE...]: the fuzzer's first inputs, from the tests' bundles and others."""
 
 import json
 import sys

@@ -1,6 +1,7 @@
 """examples/, built outside the source tree against the installed package."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -84,6 +85,27 @@ def test_pkg_config_finds_the_library_and_programs_need_its_soname(folder, case)
     assert "[librnnx.so.1]" in run("readelf", "-d", folder / "plain").stdout
     done = run(folder / "plain", path, *ids.partition("\n")[0].split(), env=env)
     assert done.stdout.startswith(labels[0])
+
+
+@pytest.mark.parametrize(
+    ("source", "pattern", "compiler"),
+    [
+        ("native/include/rnnx/rnnx.h", r"(?m)^ \*   (.*\n)", "cc -xc -std=c99"),
+        ("native/include/rnnx/rnnx.hpp", r"(?m)^//   (.*\n)", "c++ -xc++ -std=c++17"),
+        ("docs/embedding.md", r"(?s)```cpp\n(.*?)```", "c++ -xc++ -std=c++17"),
+    ],
+)
+def test_the_opening_example_runs(source, pattern, compiler, prefix, bundle, tmp_path):
+    path, (libraries,) = bundle("default-attbilstm"), prefix.glob("lib*")
+    (tmp_path / "attbilstm.rnnx").symlink_to(path)
+    code = f"""#include <rnnx/rnnx.{"hpp" if "++" in compiler else "h"}>
+        #include <stdio.h>
+        int main(void) {{ {"".join(re.findall(pattern, (ROOT / source).read_text()))}
+        printf("%f", scores[19]); }}"""
+    flags = f"-I{prefix}/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lrnnx"
+    run(*compiler.split(), "-", *flags, input=code, cwd=tmp_path)
+    expected = run_row(load_model("attbilstm"), [7, 2])["scores"][0]
+    assert float(run("./a.out", cwd=tmp_path).stdout) == pytest.approx(expected, abs=1e-4)
 
 
 def test_with_an_adapter_the_library_still_exports_only_its_own_symbols(prefix):

@@ -1,4 +1,4 @@
-"""Python and C take and refuse the same bundles, and Python copes with all that the reader takes."""
+"""Python and C take and refuse the same bundles, and Python copes with all that C takes."""
 
 import functools
 import json

@@ -35,7 +35,9 @@ def test_the_library_and_the_command_give_the_projects_version():
     assert CliRunner().invoke(main, ["--version"]).stdout == f"rnnx, version {version}\n"
 
 
-@pytest.mark.parametrize("command", ["export --model rnn", "bench", "train --model rnn --data a --out b"])
+@pytest.mark.parametrize(
+    "command", ["export --model rnn", "bench", "train --model rnn --data a --out b"]
+)
 def test_a_command_that_it_lacks_says_what_to_install(command, monkeypatch):
     for package in ("rnnx.benchmarks", "rnnx.export", "rnnx.models", "torch"):
         monkeypatch.setitem(sys.modules, package, None)

@@ -47,8 +47,9 @@ class _Commands(click.Group):
             if not str(error.name).startswith(_NOT_IN_RNNX_RUNTIME):
                 raise
             raise click.ClickException(
-                f"`rnnx {ctx.invoked_subcommand}` needs PyTorch and the exporter, which rnnx-runtime "
-                "lacks; in a clone, run `pip uninstall -y rnnx-runtime && pip install .`"
+                f"`rnnx {ctx.invoked_subcommand}` needs PyTorch and the exporter, which "
+                "rnnx-runtime lacks; in a clone, run "
+                "`pip uninstall -y rnnx-runtime && pip install .`"
             ) from error
         except MemoryError as error:
             raise click.ClickException("out of memory; use smaller limits or batches") from error
