@@ -192,5 +192,6 @@ def load(request):
         assert variant == "c-api" or variant.partition("-")[0] in repr(model)
         return model
 
+    open_on_engine.engine = engine
     yield open_on_engine
     assert not double.violations

@@ -1,8 +1,10 @@
 """Models of the kinds that users bring, each with an example at any shape."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -207,6 +209,24 @@ class SortedByHand(nn.Module):
         return pad_packed_sequence(self.lstm(packed)[0], True)[0].index_select(0, back)
 
 
+@kind(features_and_lengths, fused=True)
+class SortedInNumpy(nn.Module):
+    """It checks its input too."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(5, 6, batch_first=True)
+
+    def forward(self, x, lengths):
+        assert (lengths > 0).all()
+        if (lengths > x.size(1)).any():
+            raise ValueError("too long")
+        counts = lengths.data.cpu().numpy()
+        counts, order = np.sort(counts)[::-1].copy(), np.argsort(-counts)
+        packed = pack_padded_sequence(x[torch.from_numpy(order)], counts, batch_first=True)
+        return self.gru(packed)[1][0][torch.LongTensor(np.argsort(order))]
+
+
 @kind(features_and_lengths)
 class FilledAndPooled(nn.Module):
     def __init__(self):
@@ -299,6 +319,20 @@ class ConvolutionsFirst(nn.Module):
         return self.gru(self.front(audio).transpose(1, 2))[0]
 
 
+@kind(features, leaks=True)
+class PooledOverTime(nn.Module):
+    """In float64, too."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(5, 6, batch_first=True).double()
+
+    def forward(self, x):
+        steps = self.gru(x.double())[0].transpose(1, 2)
+        mean = F.avg_pool2d(steps, kernel_size=(1, x.size(1))) * math.sqrt(x.size(1))
+        return torch.cat([F.max_pool1d(steps, steps.size(2)), mean], 1).squeeze(2)
+
+
 @kind(features_and_lengths)
 class Subsampled(nn.Module):
     """It works out its output's lengths, and returns them."""
@@ -307,9 +341,9 @@ class Subsampled(nn.Module):
         super().__init__()
         self.conv, self.lstm = nn.Conv1d(5, 6, 1, stride=2), nn.LSTM(6, 4, bidirectional=True)
 
-    def forward(self, x, lengths):
-        x, lengths = self.conv(x.transpose(1, 2)).transpose(1, 2), (lengths + 1) // 2
-        return pad_packed_sequence(self.lstm(pack(x, lengths))[0], batch_first=True)
+    def forward(self, x, n):
+        x, n = self.conv(x.transpose(1, 2)).transpose(1, 2), (n + 1) // 2
+        return pad_packed_sequence(self.lstm(pack(x, n))[0], batch_first=True)
 
 
 def words_and_characters(batch, time):
@@ -331,6 +365,24 @@ class NestedCharacters(nn.Module):
         spelled = spelled.transpose(0, 1).reshape(batch, time, -1)
         steps, _ = self.read(pack(torch.cat([self.words(words), spelled], -1), lengths))
         return self.head(pad_packed_sequence(steps, batch_first=True)[0])
+
+
+def documents(batch, time):
+    sentences = lengths(batch, time)
+    words = torch.randint(1, 5, (batch, time)) * real(sentences, time)
+    return torch.randint(1, 50, (batch, time, 4)), sentences, words
+
+
+@kind(documents)
+class PackedInPacked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.words, self.sentences = nn.Embedding(50, 5), nn.GRU(5, 6), nn.GRU(6, 4)
+
+    def forward(self, documents, sentences, words):
+        packed = pack(documents, sentences)
+        _, read = self.words(pack(self.embed(packed.data), pack(words, sentences).data))
+        return self.sentences(packed._replace(data=read[0]))[1][0]
 
 
 def two_sentences(batch, time):

@@ -229,9 +229,11 @@ class Finder:
             for group in itertools.combinations(same, count)
             if len(dict(group)) == count
         )
-        for group in itertools.islice(sets, _MOST_TRIALS):
-            if not any(set(known) <= set(group) for known in found):
-                for feed in self._grown(group):
+        # Packing cuts a sequence to its lengths, so one may seem to grow alone until they grow too.
+        trials = itertools.product((True, False), itertools.islice(sets, _MOST_TRIALS))
+        for with_lengths, group in trials:
+            if not any(set(known) <= set(group) or set(group) <= set(known) for known in found):
+                for feed in self._grown(group, with_lengths):
                     try:
                         found[group] = self._subject.recurrent_steps(feed)
                         break
@@ -240,13 +242,13 @@ class Finder:
                         self._failure = self._failure or str(error) * wide
         return found
 
-    def _grown(self, group: tuple[Slot, ...]) -> Iterator[Feed]:
-        """Twice as long: first with the longest rows' lengths grown too, and then without."""
+    def _grown(self, group: tuple[Slot, ...], with_lengths: bool) -> Iterator[Feed]:
+        """Twice as long, and perhaps with the longest rows' lengths grown too."""
         size, feed = self._size(group[0]), dict(self._example)
         for name, index in group:
             feed[name] = feed[name].take(np.arange(2 * size).clip(max=size - 1), index)
         lengths = [name for name in self._ranges.vectors if feed[name].max() == size]
-        for count in range(len(lengths), -1, -1):
+        for count in range(len(lengths), 0, -1) if with_lengths else [0]:
             for names in itertools.combinations(lengths, count):
                 yield feed | {
                     n: feed[n] + size * (feed[n] == size).astype(feed[n].dtype) for n in names

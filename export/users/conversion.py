@@ -21,7 +21,7 @@ from rnnx.export.users.recognition import Obstacle, Recognition
 from rnnx.export.users.subject import Rejected, Subject
 from rnnx.runtime.bundle import GRAPH, WEIGHTS, Bundle
 from rnnx.runtime.errors import InputError
-from rnnx.runtime.manifest import Limits, Manifest, Padding
+from rnnx.runtime.manifest import Limits, Manifest, Padding, TensorSpec
 from rnnx.runtime.trt.plans import trt_obstacle
 
 _log = logging.getLogger("rnnx")
@@ -60,7 +60,7 @@ class Conversion:
             subject.check_traces(full(3, time), bool(pad_to))  # A line of its source says more.
             raise
         if not pad_to:
-            limits = self._limits(limits, length_stated)
+            limits = self._limits(limits, length_stated, outputs)
         padding = Padding(ignored=True, pad_to=pad_to, kept=True)
         manifest = Manifest(
             subject.name, subject.origin, precision, inputs, outputs, limits, padding, None, None
@@ -80,10 +80,10 @@ class Conversion:
         _log.info("tracing the graph")
         for graph in subject.graphs(manifest, traced):
             _log.info("checking parity")
-            edges = {
-                line: full_probe("another branch", manifest.inputs, self._draw, rows, time)
+            edges = [
+                (line, full_probe("another branch", manifest.inputs, self._draw, rows, time))
                 for line, rows, time in subject.edge_shapes(manifest)
-            }
+            ]
             try:
                 return self._proven(finished(graph, manifest), traced, edges)
             except ParityError as error:
@@ -92,11 +92,11 @@ class Conversion:
         raise failure
 
     def _proven(
-        self, graph: onnx.ModelProto, traced: Probe, edges: dict[str, Probe]
+        self, graph: onnx.ModelProto, traced: Probe, edges: list[tuple[str, Probe]]
     ) -> tuple[Bundle, Findings]:
         draft = Bundle(self.manifest, {GRAPH: graph.SerializeToString()})
         oracle = SubjectOracle(self._subject, self.manifest, edges)
-        taken = [replace(p, short=False) for p in edges.values() if self._subject.accepts(p.feed)]
+        taken = [replace(p, short=False) for _, p in edges if self._subject.accepts(p.feed)]
         gate = Gate(oracle, self.manifest, [*self._probes(self.manifest), *taken])
         findings = gate.run(draft)
         try:
@@ -124,9 +124,11 @@ class Conversion:
                 return fused
         raise recognition.blame()
 
-    def _limits(self, wanted: Limits, stated: bool) -> Limits:
+    def _limits(self, wanted: Limits, stated: bool, outputs: list[TensorSpec]) -> Limits:
         subject, full, time = self._subject, self._full, self._time
         least = least_length(subject, full, time)
+        while any(spec.steps_for(least) < 1 for spec in outputs):
+            least += 1  # ONNX Runtime pools a row that is shorter than the window.
         most = most_length(subject, full, time, wanted.max_length)
         if most < wanted.max_length:
             try:

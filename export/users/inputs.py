@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rnnx.export.users.axes import Axes, Finder, completed, stated_axes
-from rnnx.export.users.ranges import Ranges, is_named_lengths, is_named_mask
+from rnnx.export.users.ranges import Ids, Ranges, is_named_lengths, is_named_mask
 from rnnx.export.users.subject import Rejected, Subject
 from rnnx.runtime.batch import Array
 from rnnx.runtime.errors import InputError
@@ -85,8 +85,8 @@ def _is_lengths(
         return False
     if is_named_lengths(name) or subject.takes_as_lengths(name):
         return True
-    if (ids := ranges.ids(name)) and ids.vocabulary not in (time, time + 1):
-        return False
+    if ids := ranges.ids(name):
+        return _takes_more_with_time(subject, specs, name, ids)
 
     def sees_past(length: int) -> list[bool]:
         """For each output: whether it changes with the steps after the first half."""
@@ -110,6 +110,19 @@ def _is_lengths(
         f"{name} is ambiguous: it may hold each row's length, or some other number; say which with "
         f'--axes {name}=lengths or --axes {name}=batch, or axes={{"{name}": "lengths"}}'
     )
+
+
+def _takes_more_with_time(
+    subject: Subject, specs: Mapping[str, TensorSpec], name: str, ids: Ids
+) -> bool:
+    """An index into a table has the same end however long the rows are."""
+    longer = {
+        spec.name: np.repeat(subject.example[spec.name], 4, spec.time_axis)
+        for spec in specs.values()
+        if spec.role == "step"
+    }
+    refused = np.full_like(subject.example[name], ids.vocabulary)
+    return subject.accepts(subject.example | longer | {name: refused})
 
 
 def _measured(

@@ -4,6 +4,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from rnnx.export.probes import Feed, Probe
 from rnnx.export.users import layers
 from rnnx.export.users.arguments import Arguments, Input, as_given, graph_dtype
+from rnnx.export.users.operators import narrowed
 from rnnx.export.users.source import call, described, unwrapped
 from rnnx.export.users.subject import Rejected, Subject
 from rnnx.export.users.tracing import Trace
@@ -65,7 +67,7 @@ class ModuleSubject(Subject):
         self._check_example()
 
     def run(self, feed: Feed, exact: bool = True) -> Feed:
-        results = self._call(feed, _Float64() if exact else _Watched())
+        results = self._call(feed, _Float64() if exact else _Float32())
         return {name: _array(tensor, exact) for name, tensor in results.items()}
 
     def graphs(self, manifest: Manifest, probe: Probe) -> Iterator[onnx.ModelProto]:
@@ -86,7 +88,8 @@ class ModuleSubject(Subject):
             return (
                 f"{name} has no batch axis: {cause if failure else 'no axis holds separate rows'}. "
                 "Every tensor in the example needs one, and the module must take its size from "
-                "them, as in x.size(0); make any other tensor an attribute of the module"
+                "them, as in x.size(0); make any other tensor an attribute of the module. If the "
+                "module takes one sequence at a time, give it a batch of them"
             )
         return (
             f"{name} has no {axis} axis that can vary{f': {cause}' * bool(failure)}. "
@@ -98,11 +101,11 @@ class ModuleSubject(Subject):
         return self._trace.edge_shapes(manifest.limits)
 
     def recurrent_steps(self, feed: Feed) -> list[int]:
-        self._call(feed, watch := _Watched())
+        self._call(feed, watch := _Float32())
         return watch.steps
 
     def takes_as_lengths(self, name: str) -> bool:
-        self._call(self.example, watch := _Watched())
+        self._call(self.example, watch := _Float32())
         return sorted(self.example[name].ravel().tolist()) in watch.lengths
 
     def reshape(self, output: str, probe: Probe) -> bool:
@@ -111,6 +114,13 @@ class ModuleSubject(Subject):
         time = probe.time["time"]
         if flat.shape[:1] != (probe.rows * time,):
             return False
+        shorter = probe.masks["time"] & (np.arange(time) < time - np.arange(probe.rows)[:, None])
+        ragged = replace(probe, masks=probe.masks | {"time": shorter}).filled().feed
+        if self.accepts(ragged) and len(self.run(ragged)[output]) != len(flat):
+            raise InputError(
+                f"the output {output} is packed data, whose rows cannot be told apart; return the "
+                "PackedSequence itself, or unpack it with pad_packed_sequence"
+            )
         batch_first = np.allclose(flat[:time], first[:time], 1e-6, 1e-6)
         self._unflattened[output] = spec.name, spec.batch_axis, spec.time_axis or 0, batch_first
         return True
@@ -223,6 +233,7 @@ class _Watched(TorchFunctionMode):
         elif name in _RECURRENT and isinstance(args[3], bool):
             self.steps.append(args[0].shape[int(args[8])])
         elif name in _RECURRENT:
+            self.steps.append(len(args[1]))
             _check_packed(*args)
         return func(*args, **kwargs or {})
 
@@ -236,6 +247,12 @@ def _check_packed(data: Tensor, sizes: Tensor, states: Any, weights: Any, *optio
     for tensor, shape in zip([data, *tree_leaves(states)], wanted, strict=False):
         if tensor.shape != shape:
             raise ValueError(f"a recurrent layer takes {list(shape)}, not {list(tensor.shape)}")
+
+
+class _Float32(_Watched):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func, args, kwargs = narrowed(func, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 class _Float64(_Watched):

@@ -2,13 +2,13 @@
 
 import builtins
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import SymInt, Tensor
-from torch.overrides import TorchFunctionMode
 
 
 class Each:
@@ -26,6 +26,9 @@ class Each:
 
     def __bool__(self) -> bool:
         raise TypeError("a row's length has no one value")
+
+    def __index__(self) -> int:
+        return int(bool(self))
 
 
 for _name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "eq", "ne"):
@@ -45,7 +48,7 @@ class Listed(list[Any]):
         return Listed(taken) if taken.ndim else taken.item()
 
 
-def _vector_in(value: Any) -> Tensor | None:
+def vector_in(value: Any) -> Tensor | None:
     if isinstance(value, list | tuple) and len(value) == 1:
         return only.vector if isinstance(only := next(iter(value)), Each) else None
     return None
@@ -53,34 +56,17 @@ def _vector_in(value: Any) -> Tensor | None:
 
 def as_vector(value: Any) -> Tensor:
     """Lengths, in any form that packing takes."""
-    if (vector := value if isinstance(value, Tensor) else _vector_in(value)) is not None:
+    if (vector := value if isinstance(value, Tensor) else vector_in(value)) is not None:
         return vector
     return torch.stack([torch.as_tensor(each) for each in value])
 
 
-def _varies(size: Any) -> bool:
+def varies(size: Any) -> bool:
     return isinstance(size, SymInt) and not size.node.expr.is_number
 
 
-class Symbolic(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        first: Any = next(iter(args), None)
-        if name in ("tensor", "as_tensor") and (vector := _vector_in(first)) is not None:
-            return vector.to(kwargs.get("dtype") or vector.dtype)
-        if name == "numpy":
-            return first
-        if name in ("tolist", "unbind") and first.ndim == 1 and _varies(first.shape[0]):
-            return Listed(first)
-        if name == "squeeze" and len(args) == 1 and not kwargs:
-            # It must not take the batch away from a lone row.
-            fixed = [i for i, size in enumerate(first.shape) if not _varies(size) and size == 1]
-            return first.squeeze(fixed) if fixed else first
-        return func(*args, **kwargs)
-
-
 def _len(value: Any, /) -> Any:
-    vector = value if isinstance(value, Tensor) and value.ndim else _vector_in(value)
+    vector = value if isinstance(value, Tensor) and value.ndim else vector_in(value)
     return len(value) if vector is None else vector.shape[0]
 
 
@@ -89,7 +75,7 @@ def _extreme(name: str, *values: Any, **options: Any) -> Any:
     if len(values) == 1 and torch.compiler.is_exporting() and not options:
         if isinstance(values[0], Tensor) and values[0].ndim == 1:
             return getattr(values[0], name)()
-        if (vector := _vector_in(values[0])) is not None:
+        if (vector := vector_in(values[0])) is not None:
             return getattr(vector, name)().item()
     if len(values) == 2 and any(isinstance(value, Each) for value in values):
         each, bound = sorted(values, key=lambda value: not isinstance(value, Each))
@@ -98,9 +84,14 @@ def _extreme(name: str, *values: Any, **options: Any) -> Any:
 
 
 def _sorted(values: Any, /, **options: Any) -> Any:
-    if (vector := _vector_in(values := list(values))) is None:
+    if (vector := vector_in(values := list(values))) is None:
         return sorted(values, **options)
     return Listed(vector.sort(descending=options.get("reverse", False)).values)
+
+
+def sqrt(value: Any, /, original: Callable[[Any], float] = math.sqrt) -> Any:
+    symbolic = isinstance(value, SymInt | torch.SymFloat)
+    return torch.sym_float(value) ** 0.5 if symbolic else original(value)
 
 
 class _Converter(type):
@@ -118,8 +109,8 @@ class _Converter(type):
     def __call__(cls, *values: Any, **options: Any) -> Any:
         kind, value = cls.__mro__[1], next(iter(values), None)
         if kind in (list, tuple):
-            vector = _vector_in(value) if not isinstance(value, Tensor) else value
-            if vector is not None and vector.ndim == 1 and _varies(vector.shape[0]):
+            vector = vector_in(value) if not isinstance(value, Tensor) else value
+            if vector is not None and vector.ndim == 1 and varies(vector.shape[0]):
                 return Listed(vector)
             return kind(*values)
         if isinstance(value, Each):

@@ -86,9 +86,10 @@ class OnnxSubject(Subject):
         if failure:
             return f"the {axis} axis is frozen inside the graph ({failure}); {_AGAIN}"
         shape = ", ".join(str("?" if size is None else size) for size in self._shapes.get(name, ()))
-        which = axis if None in self._shapes.get(name, ()) else "batch axis, and any time"
+        if None not in self._shapes.get(name, (None,)):
+            return f"every axis of {name} is frozen, the batch too: it is [{shape}]; {_AGAIN}"
         remedy = ". For a model of one length, give --pad-to" * (axis != "batch")
-        return f"the {which} axis of {name} is frozen: its shape is [{shape}]; {_AGAIN}{remedy}"
+        return f"the {axis} axis of {name} is frozen: its shape is [{shape}]; {_AGAIN}{remedy}"
 
     def takes_as_lengths(self, name: str) -> bool:
         reached = {name}

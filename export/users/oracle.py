@@ -1,6 +1,6 @@
 """A user's model as the gate's oracle, on any probe whose rows it could take in some way."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from rnnx.runtime.manifest import Manifest
 
 class SubjectOracle(Oracle):
     def __init__(
-        self, subject: Subject, manifest: Manifest, branches: Mapping[str, Probe] | None = None
+        self, subject: Subject, manifest: Manifest, branches: Sequence[tuple[str, Probe]] = ()
     ) -> None:
         """`branches` has the lines that test a size, each with a probe that goes the other way."""
-        self._subject, self._manifest, self._branches = subject, manifest, branches or {}
+        self._subject, self._manifest, self._branches = subject, manifest, branches
 
     def run(self, probe: Probe, exact: bool = True) -> Feed:
         rows = np.arange(probe.rows)
@@ -34,7 +34,7 @@ class SubjectOracle(Oracle):
         return {s.name: outputs[s.name].take(back, s.batch_axis) for s in self._manifest.outputs}
 
     def explain(self, failed: list[Probe]) -> list[str]:
-        for line, branch in self._branches.items():
+        for line, branch in self._branches:
             if any(probe.name == branch.name for probe in failed):
                 return [
                     f"{line} tests a size, and goes the other way on the probe '{branch.name}'. A "
@@ -61,6 +61,8 @@ class SubjectOracle(Oracle):
                     raise Rejected(f"it gives {spec.name} the shape {list(values.shape)}")
                 values = values.reshape(wanted)
             if spec.role == "step":
+                if spec.rows_first(values).shape[1] > probe.real(spec).shape[1]:
+                    raise Rejected(f"it gives {spec.name} the shape {list(values.shape)}")
                 steps = without_nan_in_padding(spec.rows_first(values), probe.real(spec))
                 values = spec.graph_order(steps)
             outputs[spec.name] = values

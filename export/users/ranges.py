@@ -24,6 +24,7 @@ class Ids(NamedTuple):
     vocabulary: int
     common: int  # Where a step has fields with vocabularies of their own: the smallest.
     pads: list[int]  # Those that may stand for padding, the likeliest first.
+    only_pads: list[int]  # Those of them that the model does not take in every place.
 
 
 def is_named_lengths(name: str) -> bool:
@@ -104,7 +105,7 @@ class Ranges:
         ids = self.ids(spec.name)
         if ids and not spec.item_shape:
             told = spec.role != "step" or any(s.derived and s.axis == spec.axis for s in specs)
-            return _drawn(ids, [] if told else ids.pads, shape, rng).astype(spec.dtype)
+            return _drawn(ids, ids.only_pads if told else ids.pads, shape, rng).astype(spec.dtype)
         items = spec.rows_first(self._subject.example[spec.name]).reshape(-1, *spec.item_shape)
         used = (items != spec.pad_value).reshape(len(items), -1).any(axis=1)
         items = items[used] if used.any() and spec.item_shape else items
@@ -144,7 +145,8 @@ class Ranges:
                     return None
                 vocabulary = limit
         least = int(not _takes_one(self._subject, name, 0))
-        return Ids(least, vocabulary, common, [pad for pad in pads if least <= pad < vocabulary])
+        pads = [pad for pad in pads if least <= pad < vocabulary]
+        return Ids(least, vocabulary, common, pads, [pad for pad in pads if not accepts(pad)])
 
 
 def _takes_one(subject: Subject, name: str, value: int) -> bool:

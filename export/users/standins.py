@@ -10,6 +10,7 @@ is the key to its lengths. So work on the data is right per step, and parity ref
 import contextlib
 import contextvars
 import functools
+import math
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -19,8 +20,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import rnn
 
+from rnnx.export.users import arrays
 from rnnx.export.users.nodes import recurrence
-from rnnx.export.users.numbers import as_vector
+from rnnx.export.users.numbers import as_vector, sqrt
 
 
 class _Packing(NamedTuple):
@@ -105,7 +107,10 @@ _ORIGINALS = {
 @contextlib.contextmanager
 def installed(standins: Standins) -> Iterator[None]:
     def swap(owner: Any, name: str, value: Any) -> None:
-        undo.callback(setattr, owner, name, getattr(owner, name))
+        if hasattr(owner, name):
+            undo.callback(setattr, owner, name, getattr(owner, name))
+        else:
+            undo.callback(delattr, owner, name)
         setattr(owner, name, value)
 
     with contextlib.ExitStack() as undo:
@@ -115,6 +120,8 @@ def installed(standins: Standins) -> Iterator[None]:
         swap(rnn.pad_packed_sequence, "__code__", _pad.__code__)
         for kind in (nn.LSTM, nn.GRU, nn.RNN):
             swap(kind, "forward", _forward(kind.forward))
+        for patch in (math, "sqrt", sqrt), *arrays.patches():
+            swap(*patch)
         yield
 
 

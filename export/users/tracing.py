@@ -13,7 +13,8 @@ from rnnx.export.graph import exported, graphs_in, quiet
 from rnnx.export.probes import Probe
 from rnnx.export.users import layers
 from rnnx.export.users.arguments import Input, graph_dtype
-from rnnx.export.users.numbers import Listed, Symbolic
+from rnnx.export.users.numbers import Listed
+from rnnx.export.users.operators import Symbolic
 from rnnx.export.users.source import Line
 from rnnx.export.users.standins import Standins, installed, resized
 from rnnx.export.users.watcher import Refusal, Watcher
@@ -86,7 +87,7 @@ class Trace(nn.Module):
         return dict(zip(self._seen.places, values, strict=True))
 
     def edge_shapes(self, limits: Limits) -> Iterator[tuple[str, int, dict[str, int]]]:
-        """For each test of a size in the trace: the least shape at which it goes the other way."""
+        """For each test of a size in the trace: the nearest shapes at which it goes the other way."""
         symbols, found = self._seen.symbols, dict[tuple[int, ...], Line]()
         traced = {axis: size for axis, (_, size) in symbols.items()}
         for condition, line in self._seen.conditions:
@@ -96,9 +97,11 @@ class Trace(nn.Module):
                 rest = condition.xreplace({s: n for s, n in symbols.values() if s != symbol})
                 sizes = range(limits.min_length, limits.max_length + 1)
                 sizes = range(1, limits.max_batch + 1) if axis == "batch" else sizes
-                flips = (size for size in sizes if rest.xreplace({symbol: size}) == False)  # noqa: E712
-                if (size := next(flips, None)) is not None:
-                    found.setdefault(tuple((traced | {axis: size}).values()), line)
+                below = [size for size in sizes[: traced[axis]] if size < traced[axis]]
+                for side in below[::-1], sizes[len(below) :]:
+                    flips = (n for n in side if rest.xreplace({symbol: n}) == False)  # noqa: E712
+                    if (size := next(flips, None)) is not None:
+                        found.setdefault(tuple((traced | {axis: size}).values()), line)
         for shape, line in list(found.items())[:_MOST_EDGES]:
             time = dict(zip(traced, shape, strict=True))
             yield str(line), time.pop("batch"), time

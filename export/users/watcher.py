@@ -47,6 +47,7 @@ class Watcher:
         # What the trace assumes of sizes. The ONNX exporter drops both kinds.
         self._assumed = shapes.guards, shapes.deferred_runtime_asserts.setdefault(None, [])
         self._seen = list(map(len, self._assumed))
+        self._bounds = {axis: _bounds(size) for axis, size in sizes.items()}
         self._line: Line | None = None
         self._undo = contextlib.ExitStack()
         self.conditions: list[tuple[Any, Line]] = []  # On sizes, and true for the traced ones.
@@ -90,7 +91,15 @@ class Watcher:
         self._seen = list(map(len, self._assumed))
         self.conditions += [(guard.expr, self._line) for guard in new if self._line]
         for axis, size in self._sizes.items():
-            if size.node.shape_env.bound_sympy(size.node.expr).is_singleton():
+            # A plain comparison leaves no guard, only narrower bounds.
+            before, bounds = self._bounds[axis], _bounds(size)
+            if self._line and bounds != before:
+                if bounds.upper < before.upper:
+                    self.conditions.append((size.node.expr <= bounds.upper, self._line))
+                if bounds.lower > before.lower:
+                    self.conditions.append((size.node.expr >= bounds.lower, self._line))
+            self._bounds[axis] = bounds
+            if bounds.is_singleton():
                 remedy = _OVER_ROWS if axis == "batch" else _OVER_TIME
                 if self._line and not _may_loop(self._line):
                     remedy = (
@@ -100,6 +109,10 @@ class Watcher:
                     f"{self._line or 'the module'} fixes the {axis} axis at {size.node.hint}, so "
                     f"the graph would be wrong at any other. {remedy}"
                 )
+
+
+def _bounds(size: SymInt) -> Any:
+    return size.node.shape_env.bound_sympy(size.node.expr)
 
 
 def _may_loop(line: Line) -> bool:

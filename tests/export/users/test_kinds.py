@@ -10,7 +10,7 @@ from rnnx.runtime.bundle import read_bundle
 from comparing import assert_padded_matches, assert_rows_match
 from user_models import KINDS
 
-QUICK = ("ProjectedWithStates", "CountsItsIds")
+QUICK = ("LanguageModel", "CountsItsIds")
 
 
 @pytest.mark.parametrize(

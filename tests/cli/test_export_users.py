@@ -1,0 +1,63 @@
+"""`rnnx export` and `rnnx bench` on a user's own file."""
+
+import json
+import runpy
+
+import pytest
+import torch
+
+import rnnx
+
+from comparing import assert_padded_matches
+from shared_data import ROOT
+
+FILE = ROOT / "examples/my_model.py"
+OWN = ("--model", f"{FILE}:make", "--example", f"{FILE}:example")
+
+
+@pytest.mark.slow
+def test_the_documented_example_exports_with_its_checkpoint(run, tmp_path):
+    source = runpy.run_path(FILE)
+    module = source["make"]()
+    state = {f"module.{key}": value for key, value in module.state_dict().items()}
+    torch.save({"epoch": 3, "state_dict": state}, "best.pt")
+    assert "passed" in run("export", *OWN, "--checkpoint", "best.pt", "--max-length", 99).stdout
+    model = rnnx.load(path := tmp_path / "my_model.rnnx")
+    assert model.engine == "cpu"
+    assert_padded_matches(model, path, module, source["example"](4, 30))
+    assert "best.pt" in run("inspect", path).stdout
+
+
+def test_inspect_names_what_keeps_a_model_from_the_fused_engines(run, users_bundle):
+    report = run("inspect", users_bundle("LanguageModel")).stdout
+    assert "operator LogSoftmax is in the way" in report
+    assert "equal length" in report
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--model", FILE], "name the function"),
+        (["--model", f"{FILE}:build"], "it has Sentiment, make, example"),
+        (["--model", "absent.py:make"], "there is no file absent.py"),
+        (["--model", "broken.py:make"], "broken.py:2 (`import absent`)"),
+        (["--model", f"{FILE}:example"], "missing 2 required"),
+        (OWN[:2], "--example FILE.py:FUNCTION"),
+        ([*OWN, "--checkpoint", "other.pt"], "other.pt does not fit the module"),
+        ([*OWN, "--axes", "batch,time"], "INPUT=AXES"),
+        (["--model", "absent.onnx"], "cannot read absent.onnx"),
+    ],
+)
+def test_a_mistake_in_the_command_is_named(arguments, cause, run, tmp_path):
+    (tmp_path / "broken.py").write_text("import torch\nimport absent\n")
+    torch.save({"head.weight": torch.ones(1)}, "other.pt")
+    assert cause in run("export", *arguments, code=1).stderr
+    assert not list(tmp_path.glob("*.rnnx"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["CountsItsIds", "LanguageModel", "TwoSentences", "Subsampled"])
+def test_bench_times_a_users_bundle_beside_onnx_runtime(name, run, users_bundle):
+    report = run("bench", users_bundle(name), "--engine", "all", "--seconds", 0, "--json").stdout
+    print(report)
+    assert json.loads(report)

@@ -1,0 +1,171 @@
+"""Existing ONNX files: each is right, or refused by name."""
+
+import copy
+import importlib
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper, numpy_helper
+from onnx.backend.test.case import node as node_tests
+
+import rnnx
+from rnnx.export import export_model
+from rnnx.runtime.bundle import read_bundle
+
+from comparing import assert_close, assert_padded_matches, assert_rows_match
+from user_models import KINDS, LoopedCells
+
+pytestmark = pytest.mark.filterwarnings("ignore")  # The deprecated exporter has many.
+
+for _operator in ("lstm", "gru", "rnn"):  # Importing one makes its cases.
+    importlib.import_module(f"onnx.backend.test.case.node.{_operator}")
+NODE_TESTS = {
+    case.name: case
+    for case in node_tests._NodeTestCases
+    if case.model.graph.node[0].op_type in ("LSTM", "GRU", "RNN")
+}
+LIMITS = {"max_batch": 8, "max_length": 60}
+
+
+def exported(model, folder, **options):
+    onnx.save(model, folder / "m.onnx")
+    return export_model(folder / "m.onnx", folder / "m.rnnx", **LIMITS | options)
+
+
+def stock(module, arguments, path, **dynamic):
+    names = ["x", "lengths"][: len(arguments)]
+    axes = {name: {i: f"{name}{i}" for i in own} for name, own in dynamic.items()}
+    torch.onnx.export(module, arguments, path, dynamo=False, input_names=names, dynamic_axes=axes)
+    return path
+
+
+def deployable(case):
+    """A node test with its weights inside, and dynamic batch and time; and its other inputs."""
+    model, feed = copy.deepcopy(case.model), {}
+    dynamic = {"X": ["time", "batch"], "sequence_lens": ["batch"]}
+    for value, array in zip(list(model.graph.input), case.data_sets[0][0], strict=True):
+        if value.name in ("W", "R", "B", "P"):
+            model.graph.initializer.append(numpy_helper.from_array(array, value.name))
+            model.graph.input.remove(value)
+            continue
+        feed[value.name] = array
+        names = dynamic.get(value.name, [None, "batch"])
+        for axis, name in zip(value.type.tensor_type.shape.dim, names, strict=False):
+            if name:
+                axis.dim_param = name
+    return model, feed
+
+
+def test_there_are_node_tests_of_each_operator():
+    assert len({case.model.graph.node[0].op_type for case in NODE_TESTS.values()}) == 3
+
+
+@pytest.mark.parametrize("name", NODE_TESTS)
+def test_a_node_test_as_it_stands_is_refused_by_name(name, tmp_path):
+    model = NODE_TESTS[name].model
+    cause = "has layout=1" if "batchwise" in name else "takes its weights W, R"
+    with pytest.raises(rnnx.InputError, match=f"the {model.graph.node[0].op_type} node {cause}"):
+        exported(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if "peepholes" in name else pytest.mark.slow)
+        for name in NODE_TESTS
+        if "batchwise" not in name
+    ],
+)
+def test_a_node_test_with_its_weights_inside_gives_onnxs_own_answer(name, tmp_path):
+    model, feed = deployable(NODE_TESTS[name])
+    path = exported(model, tmp_path)
+    for engine in "auto", "ort":
+        outputs = rnnx.load(path, engine).run_padded(**feed)
+        for got, wanted in zip(outputs.values(), NODE_TESTS[name].data_sets[0][1], strict=True):
+            assert_close(got, wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Sentiment", "Tagger"])
+def test_a_stock_export_reaches_the_fused_engine(name, tmp_path):
+    kind = KINDS[name]
+    file = stock(kind.module(), kind.arguments(3, 7), tmp_path / "m.onnx", x=[0, 1], lengths=[0])
+    path = export_model(file, tmp_path / "m.rnnx", **LIMITS)
+    model = rnnx.load(path)
+    assert model.engine == "cpu"
+    assert_rows_match(model, path, kind.module(), kind.arguments, [3, 17, 1, 8])
+
+
+@pytest.mark.slow
+def test_a_file_whose_pooling_needs_two_steps_says_so(tmp_path):
+    class Pooled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = torch.nn.GRU(4, 3)
+
+        def forward(self, x):
+            return self.gru(torch.max_pool1d(x, 2).permute(2, 0, 1))[0]
+
+    module = Pooled()
+    file = stock(module, (torch.randn(3, 4, 7),), tmp_path / "m.onnx", x=[0, 2])
+    path = export_model(file, tmp_path / "m.rnnx", **LIMITS)
+    assert read_bundle(path).manifest.limits.min_length == 2
+    assert_padded_matches(rnnx.load(path), path, module, (torch.randn(5, 4, 33),))
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "cause"),
+    [
+        ([], r"every axis of x is frozen, the batch too: it is \[3, 7, 5\]"),
+        ([0], r"time axis of x is frozen: its shape is \[\?, 7, 5\].*--pad-to"),
+        ([1], r"batch axis of x is frozen: its shape is \[3, \?, 5\]"),
+    ],
+)
+def test_a_declared_frozen_axis_is_named(dynamic, cause, tmp_path):
+    kind = KINDS["ChainedWithoutBias"]
+    file = stock(kind.module(), kind.arguments(3, 7), tmp_path / "m.onnx", x=dynamic)
+    with pytest.raises(rnnx.InputError, match=cause):
+        export_model(file, tmp_path / "m.rnnx", **LIMITS)
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [(LoopedCells, "time axis is frozen at 7"), (KINDS["ZerosBySize"].make, "frozen inside")],
+)
+def test_an_axis_that_is_only_declared_dynamic_is_found_out(module, cause, tmp_path):
+    file = stock(module(), (torch.randn(3, 7, 5),), tmp_path / "m.onnx", x=[0, 1])
+    with pytest.raises(rnnx.InputError, match=cause):
+        export_model(file, tmp_path / "m.rnnx", **LIMITS)
+    assert not (tmp_path / "m.rnnx").exists()
+
+
+def test_weights_in_a_second_file_go_into_the_bundle(tmp_path):
+    case = NODE_TESTS["test_gru_defaults"]
+    model, feed = deployable(case)
+    options = {"save_as_external_data": True, "location": "data", "size_threshold": 0}
+    onnx.save(model, tmp_path / "m.onnx", **options)
+    path = export_model(tmp_path / "m.onnx", tmp_path / "m.rnnx", **LIMITS)
+    (tmp_path / "data").unlink()
+    (got,) = rnnx.load(path).run_padded(**feed).values()
+    assert_close(got, case.data_sets[0][1][0])
+    with pytest.raises(rnnx.InputError, match="data"):
+        export_model(tmp_path / "m.onnx", tmp_path / "n.rnnx")
+
+
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_file_that_is_cut_short_is_refused(kept, tmp_path):
+    data = deployable(NODE_TESTS["test_gru_defaults"])[0].SerializeToString()
+    (tmp_path / "m.onnx").write_bytes(data[: int(kept * len(data))])
+    with pytest.raises(rnnx.InputError, match="not a whole, valid ONNX model"):
+        export_model(tmp_path / "m.onnx", tmp_path / "m.rnnx")
+
+
+def test_a_type_that_bundles_lack_is_named(tmp_path):
+    model, _ = deployable(NODE_TESTS["test_gru_defaults"])
+    model.graph.input[0].type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(
+        np.dtype("float64")
+    )
+    with pytest.raises(rnnx.InputError, match="X is float64"):
+        exported(model, tmp_path)
