@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from types import ModuleType
 
+import numpy as np
+
 from rnnx.benchmarks.feeds import other_inputs
 from rnnx.benchmarks.peers import (
     Method,

@@ -13,7 +13,7 @@ from rnnx.export.graph import finished
 from rnnx.export.parity import Findings, Gate, ParityError
 from rnnx.export.probes import Draw, Probe, full_probe, probes
 from rnnx.export.users.inputs import find_inputs
-from rnnx.export.users.oracle import SubjectOracle
+from rnnx.export.users.oracle import AS_TRACED, SubjectOracle
 from rnnx.export.users.outputs import find_outputs, least_length, most_length
 from rnnx.export.users.padding import check_rows, with_padding_found
 from rnnx.export.users.ranges import Ranges
@@ -81,7 +81,7 @@ class Conversion:
         for graph in subject.graphs(manifest, traced):
             _log.info("checking parity")
             edges = [
-                (line, full_probe("another branch", manifest.inputs, self._draw, rows, time))
+                (line, replace(self._full(rows, sizes | time), title="another branch"))
                 for line, rows, time in subject.edge_shapes(manifest)
             ]
             try:
@@ -97,6 +97,7 @@ class Conversion:
         draft = Bundle(self.manifest, {GRAPH: graph.SerializeToString()})
         oracle = SubjectOracle(self._subject, self.manifest, edges)
         taken = [replace(p, short=False) for _, p in edges if self._subject.accepts(p.feed)]
+        taken += [replace(traced, title=AS_TRACED, short=False)] * bool(taken)
         gate = Gate(oracle, self.manifest, [*self._probes(self.manifest), *taken])
         findings = gate.run(draft)
         try:

@@ -10,6 +10,8 @@ from rnnx.export.users.subject import Rejected, Subject
 from rnnx.runtime.errors import EngineError, InputError
 from rnnx.runtime.manifest import Manifest
 
+AS_TRACED = "as traced"
+
 
 class SubjectOracle(Oracle):
     def __init__(
@@ -34,7 +36,8 @@ class SubjectOracle(Oracle):
         return {s.name: outputs[s.name].take(back, s.batch_axis) for s in self._manifest.outputs}
 
     def explain(self, failed: list[Probe]) -> list[str]:
-        for line, branch in self._branches:
+        wrong_anyway = any(probe.title == AS_TRACED for probe in failed)
+        for line, branch in () if wrong_anyway else self._branches:
             if any(probe.name == branch.name for probe in failed):
                 return [
                     f"{line} tests a size, and goes the other way on the probe '{branch.name}'. A "

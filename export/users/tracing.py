@@ -87,7 +87,7 @@ class Trace(nn.Module):
         return dict(zip(self._seen.places, values, strict=True))
 
     def edge_shapes(self, limits: Limits) -> Iterator[tuple[str, int, dict[str, int]]]:
-        """For each test of a size in the trace: the nearest shapes at which it goes the other way."""
+        """For each test of a size: the nearest shapes at which it goes the other way."""
         symbols, found = self._seen.symbols, dict[tuple[int, ...], Line]()
         traced = {axis: size for axis, (_, size) in symbols.items()}
         for condition, line in self._seen.conditions:

@@ -10,6 +10,7 @@ import rnnx
 
 from comparing import assert_padded_matches
 from shared_data import ROOT
+from user_models import KINDS
 
 FILE = ROOT / "examples/my_model.py"
 OWN = ("--model", f"{FILE}:make", "--example", f"{FILE}:example")
@@ -58,6 +59,7 @@ def test_a_mistake_in_the_command_is_named(arguments, cause, run, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["CountsItsIds", "LanguageModel", "TwoSentences", "Subsampled"])
 def test_bench_times_a_users_bundle_beside_onnx_runtime(name, run, users_bundle):
-    report = run("bench", users_bundle(name), "--engine", "all", "--seconds", 0, "--json").stdout
-    print(report)
-    assert json.loads(report)
+    options = "--engine", "all", "--seconds", 0, "--batch", 8, "--json"
+    report = run("bench", users_bundle(name), *options).stdout
+    timed = {result["name"].split()[0] for result in json.loads(report)["results"]}
+    assert timed >= {"ort", "ONNX", *["cpu", "PyTorch"] * KINDS[name].fused}

@@ -16,7 +16,7 @@ from .signatures import Bound, check_method
 
 FLAVOURS = {"tensorrt": "tensorrt_lean", "tensorrt_rtx": "tensorrt_rtx"}
 _ALIGNMENT = 256
-_DTYPES = {"tensor(float)": "float32", "tensor(int32)": "int32"}
+_DTYPES = {"tensor(float)": "float32"} | {f"tensor({n})": n for n in ("int32", "int64", "bool")}
 
 # By a plan's hash: its graph, and for each profile each input's three shapes.
 _BUILT = {}
@@ -371,8 +371,10 @@ def _work(machine, session, tensors, state, blocks, run):
 
 
 def compute(machine, session, tensors):
-    steps, lengths = (tensors[value.name] for value in session.get_inputs())
-    machine.require(np.all((lengths >= 1) & (lengths <= steps.shape[1])), "lengths out of range")
+    first = session.get_inputs()[0]
+    if (lengths := tensors.get("lengths")) is not None:
+        time = tensors[first.name].shape[first.shape.index("time")]
+        machine.require(np.all((lengths >= 1) & (lengths <= time)), "lengths out of range")
     results = session.run(None, {value.name: tensors[value.name] for value in session.get_inputs()})
     for value, result in zip(session.get_outputs(), results, strict=True):
         machine.require(tensors[value.name].shape == result.shape, f"the shape of {value.name}")

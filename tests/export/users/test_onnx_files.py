@@ -15,7 +15,7 @@ from rnnx.export import export_model
 from rnnx.runtime.bundle import read_bundle
 
 from comparing import assert_close, assert_padded_matches, assert_rows_match
-from user_models import KINDS, LoopedCells
+from user_models import KINDS
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # The deprecated exporter has many.
 
@@ -130,9 +130,21 @@ def test_a_declared_frozen_axis_is_named(dynamic, cause, tmp_path):
         export_model(file, tmp_path / "m.rnnx", **LIMITS)
 
 
+class Unrolled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = torch.nn.GRUCell(5, 6)
+
+    def forward(self, x):
+        state = x.new_zeros(x.size(0), 6)
+        for t in range(x.size(1)):
+            state = self.cell(x[:, t], state)
+        return state
+
+
 @pytest.mark.parametrize(
     ("module", "cause"),
-    [(LoopedCells, "time axis is frozen at 7"), (KINDS["ZerosBySize"].make, "frozen inside")],
+    [(Unrolled, "time axis is frozen at 7"), (KINDS["ZerosBySize"].make, "frozen inside")],
 )
 def test_an_axis_that_is_only_declared_dynamic_is_found_out(module, cause, tmp_path):
     file = stock(module(), (torch.randn(3, 7, 5),), tmp_path / "m.onnx", x=[0, 1])
