@@ -18,6 +18,7 @@ from rnnx.runtime.errors import EngineError, Unavailable
 
 HOST = "127.0.0.1"
 _START_SECONDS, _STOP_SECONDS = 120, 10
+_LOG_CHARACTERS = 20_000
 
 
 class Running(NamedTuple):
@@ -65,7 +66,7 @@ def started(command: Sequence[object], port: int) -> Iterator[Running]:
             deadline = time.monotonic() + _START_SECONDS
             while not _is_ready(port):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    said = Path(log.name).read_text(errors="replace")
+                    said = Path(log.name).read_text(errors="replace")[-_LOG_CHARACTERS:]
                     raise EngineError(f"{command[0]} did not start:\n{said}")
                 time.sleep(0.05)
             yield Running(port, process, Path(log.name))

@@ -19,7 +19,8 @@ class TritonPythonModel:
 
     def initialize(self, arguments: dict[str, str]) -> None:
         # A stub that was built for NumPy 1 would answer with empty tensors, and no error.
-        if triton.Tensor.from_dlpack("probe", np.arange(3)).as_numpy().tolist() != [0, 1, 2]:
+        probe = triton.Tensor("probe", np.arange(3))
+        if triton.Tensor.from_dlpack("probe", probe.to_dlpack()).as_numpy().tolist() != [0, 1, 2]:
             raise EngineError(
                 f"this Triton's Python back end garbles arrays under NumPy {np.__version__}; "
                 "run `pip install 'numpy<2'` in its environment"
