@@ -14,14 +14,22 @@ from rnnx.runtime.errors import EngineError, Error, first_line
 Tensors = Mapping[str, Ragged | Array]
 
 
+class Alone(Batch):
+    """A batch whose rows affect each other. It is neither joined to another nor split."""
+
+
 def run_together(
     run: Callable[[Batch], Outputs], batches: Sequence[Batch]
 ) -> list[Outputs | Error]:
     """Each batch's outputs or error, from one run where that can be."""
     # Rows that keep their padding bring their lengths too, and cannot join rows that do not.
-    if len(kinds := set(map(len, batches))) > 1:
-        apart = {n: iter(run_together(run, [b for b in batches if len(b) == n])) for n in kinds}
-        return [next(apart[len(batch)]) for batch in batches]
+    kinds = [-place if type(b) is Alone else len(b) for place, b in enumerate(batches)]
+    if len(set(kinds)) > 1:
+        groups: dict[int, list[Batch]] = {}
+        for kind, batch in zip(kinds, batches, strict=True):
+            groups.setdefault(kind, []).append(batch)
+        apart = {kind: iter(run_together(run, group)) for kind, group in groups.items()}
+        return [next(apart[kind]) for kind in kinds]
     if len(batches) < 2:
         return [guarded(run, batch) for batch in batches]
     outputs = guarded(lambda: run(join(batches)))

@@ -17,7 +17,7 @@ import numpy as np
 from rnnx.runtime.batch import Array, Batch, Outputs
 from rnnx.runtime.errors import DeadlineError, EngineError, OverloadError
 from rnnx.runtime.manifest import Manifest
-from rnnx.runtime.merging import cut, guarded, join, run_together
+from rnnx.runtime.merging import Alone, cut, guarded, join, run_together
 
 Finish = Callable[[Outputs], Any]
 
@@ -254,7 +254,7 @@ class Scheduler:
                 late.append((job, DeadlineError(_LATE)))
             elif job.tokens > room and jobs:
                 break
-            elif job.tokens > room and job.rows > 1:
+            elif job.tokens > room and job.rows > 1 and type(job.batch) is not Alone:
                 jobs.append(job)
                 batches.append(self._next_rows(job))
                 if job.taken < job.rows:

@@ -6,9 +6,11 @@ import json
 import socket
 import threading
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 
 import rnnx
 from rnnx.runtime.bundle import read_bundle
@@ -136,20 +138,50 @@ def one_row(*ids):
     return tensors(ids=np.array([ids], np.int32), lengths=np.array([len(ids)], np.int32))
 
 
-def through_tritonclient(client, model, arrays, binary=True, **options):
-    """Every output, by way of NVIDIA's own client."""
-    from tritonclient.http import InferInput, InferRequestedOutput
+def triton_inputs(arrays, binary=True):
+    from tritonclient.http import InferInput
 
-    inputs = [
+    return [
         InferInput(name, list(values.shape), DATATYPES[values.dtype.name]).set_data_from_numpy(
             np.ascontiguousarray(values), binary
         )
         for name, values in arrays.items()
     ]
+
+
+def through_tritonclient(client, model, arrays, binary=True, **options):
+    """Every output, by way of NVIDIA's own client."""
+    from tritonclient.http import InferRequestedOutput
+
     names = [output["name"] for output in client.get_model_metadata(model)["outputs"]]
     outputs = [InferRequestedOutput(name, binary) for name in names]
-    result = client.infer(model, inputs, outputs=outputs, **options)
+    result = client.infer(model, triton_inputs(arrays, binary), outputs=outputs, **options)
     return {name: result.as_numpy(name) for name in names}
+
+
+def triton_config(folder):
+    """Through Triton's own schema, which refuses unknown fields and values."""
+    from google.protobuf import text_format
+    from tritonclient.grpc import model_config_pb2 as schema
+
+    return text_format.Parse(Path(folder, "config.pbtxt").read_text(), schema.ModelConfig())
+
+
+def assert_describes(config, graph):
+    from tritonclient.grpc import model_config_pb2 as schema
+
+    types = {1: schema.TYPE_FP32, 6: schema.TYPE_INT32, 7: schema.TYPE_INT64, 9: schema.TYPE_BOOL}
+    graph = onnx.load(graph).graph
+    for stated, real in zip(
+        [*config.input, *config.output], [*graph.input, *graph.output], strict=True
+    ):
+        dims = stated.reshape.shape if stated.HasField("reshape") else stated.dims
+        kind = real.type.tensor_type
+        assert stated.dims
+        assert (stated.name, stated.data_type) == (real.name, types[kind.elem_type])
+        assert [-1] * bool(config.max_batch_size) + list(dims) == [
+            d.dim_value or -1 for d in kind.shape.dim
+        ]
 
 
 @contextlib.contextmanager

@@ -3,13 +3,13 @@
 import asyncio
 import functools
 import hmac
-import importlib.metadata
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
 from rnnx.runtime.batch import Batch, Outputs
+from rnnx.runtime.diagnosis import distributions
 from rnnx.runtime.errors import DeadlineError, InputError, OverloadError, first_line
 from rnnx.runtime.padded import Restore
 from rnnx.runtime.scheduling import Finish
@@ -241,5 +241,4 @@ def _not_ready(endpoint: Endpoint, fault: str) -> Refusal:
 
 
 def _version() -> str:
-    (distribution, *_) = importlib.metadata.packages_distributions().get("rnnx", ["rnnx"])
-    return importlib.metadata.version(distribution)
+    return next(iter(distributions().values()), "unknown")

@@ -12,6 +12,7 @@ from rnnx.runtime.engines import check_bundle
 from rnnx.runtime.errors import InputError, Unavailable
 from rnnx.runtime.gpu.profiles import Profile, choose_profiles
 from rnnx.runtime.manifest import Manifest, TensorSpec
+from rnnx.runtime.serving.tensors import marks_padding
 from rnnx.runtime.trt.package import for_building
 from rnnx.runtime.trt.plans import Plans
 
@@ -125,7 +126,9 @@ def _config(
         yield f"input [{{ {_tensor(spec, batched, pad_to)}{more} }}]"
     for spec in manifest.outputs:
         yield f"output [{{ {_tensor(spec, batched, pad_to)} }}]"
-    if batched:
+    # Triton merges requests of one shape, but a model that leaks may read the others' lengths.
+    leaks = not manifest.padding.ignored and any(map(marks_padding, manifest.inputs))
+    if ragged or (batched and not leaks):
         yield "dynamic_batching { }"
 
 

@@ -1,13 +1,23 @@
 """From a request's padded tensors to a batch, with a short cut for the commonest request."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from rnnx.runtime.batch import Array, Batch, Outputs, Ragged
+from rnnx.runtime.engines import ENGINES
 from rnnx.runtime.errors import InputError
-from rnnx.runtime.merging import lone_offsets
+from rnnx.runtime.manifest import TensorSpec
+from rnnx.runtime.merging import Alone, lone_offsets
 from rnnx.runtime.model import Model
 from rnnx.runtime.padded import Restore
 from rnnx.runtime.values import checked_values
 
 _FEW_IDS = 256
+
+
+def marks_padding(spec: TensorSpec) -> bool:
+    """Whether a model could tell a row's length from this input."""
+    return spec.derived or (spec.role == "step" and spec.vocabulary is not None)
 
 
 class Unpadder:
@@ -21,6 +31,7 @@ class Unpadder:
             for spec in manifest.inputs
             if spec.role == "step"
         ]
+        self._leaks = not (manifest.padding.ignored or ENGINES[model.engine].fused)
         self._others = [spec for spec in manifest.inputs if spec.role != "step"]
         self._lengths = range(manifest.limits.min_length, manifest.limits.max_length + 1)
         self._outputs = [
@@ -30,12 +41,28 @@ class Unpadder:
 
     def __call__(self, arrays: dict[str, Array]) -> tuple[Batch, Restore]:
         """`arrays` are all the graph's inputs, each of its own type, rank and fixed sizes."""
+        restore: Restore = self._restore
         try:
-            if (batch := self._lone_row(arrays)) is not None:
-                return batch, self._restore
+            batch = self._lone_row(arrays)
         except InputError:
-            pass  # The value may be padding after all.
-        return self._model._from_padded(arrays)
+            batch = None  # The value may be padding after all.
+        if batch is None:
+            batch, restore = self._model._from_padded(arrays)
+        # Such a model may read as far as its batch's longest row, which must then be the caller's.
+        return Alone(batch) if self._leaks and self._is_padded(batch) else batch, restore
+
+    def _is_padded(self, batch: Mapping[str, Any]) -> bool:
+        manifest = self._manifest
+        for spec in manifest.inputs:
+            if (held := batch.get(spec.name)) is None or not marks_padding(spec):
+                continue
+            if spec.role == "lengths":
+                padding = held.ravel() != batch[manifest.axes[spec.axis][0].name].lengths
+            else:
+                padding = held.values == spec.pad_value
+            if padding.any():
+                return True
+        return False
 
     def _lone_row(self, arrays: dict[str, Array]) -> Batch | None:
         manifest = self._manifest

@@ -2,10 +2,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
-from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2 as schema
 from tritonclient.http import InferenceServerClient, InferenceServerException, InferInput
 
 import rnnx
@@ -13,33 +10,14 @@ from rnnx.benchmarks.serving import processes
 
 import served
 import zoo
+from served import assert_describes, triton_config
 
 NAME = "attbilstm-ids"
-TYPES = {1: schema.TYPE_FP32, 6: schema.TYPE_INT32, 7: schema.TYPE_INT64, 9: schema.TYPE_BOOL}
-
-
-def config_of(folder="model_repository/m"):
-    """Through Triton's own schema, which refuses unknown fields and values."""
-    return text_format.Parse(Path(folder, "config.pbtxt").read_text(), schema.ModelConfig())
-
-
-def assert_describes(config, graph):
-    graph = onnx.load(graph).graph
-    for stated, real in zip(
-        [*config.input, *config.output], [*graph.input, *graph.output], strict=True
-    ):
-        dims = stated.reshape.shape if stated.HasField("reshape") else stated.dims
-        kind = real.type.tensor_type
-        assert stated.dims
-        assert (stated.name, stated.data_type) == (real.name, TYPES[kind.elem_type])
-        assert [-1] * bool(config.max_batch_size) + list(dims) == [
-            d.dim_value or -1 for d in kind.shape.dim
-        ]
 
 
 def test_the_onnx_back_ends_config_fits_the_schema_and_the_graph(run, bundle):
     run("triton", bundle(NAME), "--backend", "onnx")
-    config = config_of()
+    config = triton_config("model_repository/m")
     assert (config.name, config.backend, config.max_batch_size) == ("m", "onnxruntime", 16)
     assert config.HasField("dynamic_batching")
     assert not any(each.allow_ragged_batch for each in config.input)
@@ -48,7 +26,7 @@ def test_the_onnx_back_ends_config_fits_the_schema_and_the_graph(run, bundle):
 
 def test_the_tensorrt_back_end_gets_a_plan_and_its_batch_limit(run, bundle, machine, cache):
     run("triton", bundle(NAME), "--backend", "tensorrt", "--profile", "4x300")
-    config = config_of()
+    config = triton_config("model_repository/m")
     assert (config.backend, config.max_batch_size) == ("tensorrt", 4)
     assert_describes(config, bundle(NAME) / "model.onnx")
     with rnnx.load(bundle(NAME), "trt", plan="model_repository/m/1/model.plan") as model:
@@ -68,7 +46,7 @@ def test_a_name_stays_text_and_nothing_is_overwritten(run, bundle):
     name = 'é" backend: "x\\'
     Path(f"{name}.rnnx").symlink_to(bundle(NAME))
     run("triton", f"{name}.rnnx", "--out", "r", "--threads", 2)
-    config = config_of(f"r/{name}")
+    config = triton_config(f"r/{name}")
     assert (config.name, config.backend) == (name, "python")
     assert config.parameters["threads"].string_value == "2"
     assert "exists" in run("triton", f"{name}.rnnx", "--out", "r", code=1).stderr
