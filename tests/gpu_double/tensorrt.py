@@ -308,7 +308,11 @@ class IExecutionContext(Bound):
         for given, shape in self._shapes.items():
             for axis, size in zip(tensors[given].shape, shape, strict=True):
                 self._machine.require(sizes.setdefault(axis, size) == size, f"{axis} disagrees")
-        return tuple(sizes.get(axis, axis) for axis in tensors[name].shape)
+        shape = tuple(sizes.get(axis, axis) for axis in tensors[name].shape)
+        if any(isinstance(size, str) for size in shape):  # The graph works it out.
+            ones = {n: np.ones(s, _DTYPES[tensors[n].type]) for n, s in self._shapes.items()}
+            return self._engine._session.run([name], ones)[0].shape
+        return shape
 
     def get_tensor_shape(self, name):
         shape = self._shape(name)
