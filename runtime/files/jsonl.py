@@ -1,6 +1,7 @@
 """JSON Lines: an object a line, or just a string."""
 
 import json
+import math
 from typing import Any
 
 from rnnx.runtime.errors import InputError
@@ -66,6 +67,7 @@ def _value(
 def _label(key: str, value: object) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if not isinstance(value, str | int | float) or not str(value).strip():
+    missing = isinstance(value, float) and not math.isfinite(value)  # As pandas writes it.
+    if missing or not isinstance(value, str | int | float) or not str(value).strip():
         raise InputError(f"{key} holds no label; give a name or a number")
     return value.strip() if isinstance(value, str) else json.dumps(value)

@@ -34,7 +34,7 @@ def numbered(file: io.BufferedReader) -> Lines:
 
 
 def read(lines: Lines, columns: Columns) -> Rows:
-    if columns.labelled:
+    if columns.labelled and any(line[1].strip() for line in lines):
         raise InputError(
             "plain lines have no labels; give CSV or TSV with a header, JSON Lines, CoNLL-U or "
             "SemEval's format, with --format if the file's name does not say which"

@@ -121,6 +121,16 @@ def test_semevals_format_is_known_though_its_first_sentence_is_broken(read):
     assert (refused.line, last[1:]) == (1, CLEAN[1])
 
 
+def test_an_accent_typed_apart_makes_no_other_label_or_column(read):
+    data = "text,cate\u0301gorie\na,\xe9t\xe9\nb,e\u0301te\u0301\n"
+    rows = read("t.csv", data, label="cat\xe9gorie", labelled=True)
+    assert [row.label for row in rows] == ["\xe9t\xe9"] * 2
+
+
+def test_an_empty_file_has_no_rows_and_is_not_called_plain_lines(read):
+    assert read("t.txt", " \n", labelled=True) == []
+
+
 def test_other_columns_are_named_by_option(read):
     table = read("t", "a;Body;c\n1;x y;P Q\n", text="body", label="C", labelled=True, tags=True)
     assert pairs(table) == [(["x", "y"], ["P", "Q"])]
@@ -146,6 +156,7 @@ def test_other_columns_are_named_by_option(read):
         ("t.jsonl", '{"body": "a", "label": 1}', "no key text (it has body, label)"),
         ("t.jsonl", '{"text": null, "label": 1}', "neither a string"),
         ("t.jsonl", '{"text": "a", "label": null}', "holds no label"),
+        ("t.jsonl", '{"text": "a", "label": NaN}', "holds no label"),
         ("t.jsonl", '{"text": "a", "label": ["b"]}', "use a tagger"),
         ("t.txt", '3\t"a', "expected a numbered sentence"),
         ("t.txt", '3\t"a"', "no label follows"),
