@@ -70,27 +70,36 @@ def label_file(
 
 
 def _predict(model: Model, examples: list[Example], attention: bool) -> list[Prediction]:
-    if not isinstance(examples[0].value, dict):
-        return model.predict([each.value for each in examples], attention=attention)
     manifest, predictor = model._manifest, model._predictor
-    if examples[0].value.keys() != {spec.name for spec in manifest.given}:
-        raise InputError("the bundles take different inputs; give two that take the same")
-    inputs = {}
-    for spec in manifest.given:
-        rows = [example.value[spec.name] for example in examples]
-        inputs[spec.name] = rows if spec.role == "step" else spec.graph_order(np.stack(rows))
-    outputs = model.run(**inputs)
-    found = predictor.decode(outputs) if predictor.has_classes else [{} for _ in examples]
+    values, encoded = [example.value for example in examples], None
+    if isinstance(values[0], dict):
+        outputs = model.run(**_inputs(model, values))
+    else:
+        labelled = predictor.has_classes
+        encoded = predictor.encode(values, attention) if labelled else predictor.tokenize(values)
+        outputs = model.run(encoded.rows)
+    found = predictor.decode(outputs, encoded) if predictor.has_classes else [{} for _ in values]
     if attention:
         for each, weights in zip(found, outputs["attention"], strict=True):
-            each["attention"] = weights.ravel().tolist()
+            if "attention" not in each:  # There are no words to share it among.
+                each["attention"] = weights.ravel().tolist()
     if model.labels is None or not predictor.has_classes:  # Then the numbers may be the point.
         for spec in manifest.outputs:
             out = outputs[spec.name]
-            values = out if spec.role == "step" else spec.rows_first(out)
-            for each, row in zip(found, values, strict=True):
+            rows = out if spec.role == "step" else spec.rows_first(out)
+            for each, row in zip(found, rows, strict=True):
                 each.setdefault("outputs", {})[spec.name] = row
     return found
+
+
+def _inputs(model: Model, values: list[dict[str, Array]]) -> dict[str, list[Array] | Array]:
+    if values[0].keys() != {spec.name for spec in model._manifest.given}:
+        raise InputError("the bundles take different inputs; give two that take the same")
+    inputs: dict[str, list[Array] | Array] = {}
+    for spec in model._manifest.given:
+        rows = [value[spec.name] for value in values]
+        inputs[spec.name] = rows if spec.role == "step" else spec.graph_order(np.stack(rows))
+    return inputs
 
 
 def _size(value: list[str] | dict[str, Array]) -> int:

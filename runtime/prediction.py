@@ -46,20 +46,25 @@ class Predictor:
         self._ends_in_softmax = self.has_classes and _are_probabilities(bundle)
 
     def encode(self, texts: Iterable[Text], attention: bool = False) -> Encoded:
-        tokenizer = self._checked_tokenizer(attention)
+        tokenizer = self._checked_tokenizer()
+        self.check_classes()
+        if self.tags and self._scores.steps is not None:
+            raise InputError("this bundle's scores are not one a token; use Model.run")
+        if attention:
+            self.check_attention()
         if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
             raise InputError("predict takes a list of texts; put a single text in a list")
         if self.tags:
             words = tokenizer.encode_words([_words(text, row) for row, text in enumerate(texts)])
+        elif attention:
+            words = tokenizer.align(_joined(texts))
         else:
-            whole = [
-                text if isinstance(text, str) else " ".join(_words(text, row))
-                for row, text in enumerate(texts)
-            ]
-            if not attention:
-                return Encoded(tokenizer.encode(whole))
-            words = tokenizer.align(whole)
+            return self.tokenize(texts)
         return Encoded([row.ids for row in words], words, attention)
+
+    def tokenize(self, texts: Iterable[Text]) -> Encoded:
+        """Whatever the model gives."""
+        return Encoded(self._checked_tokenizer().encode(_joined(texts)))
 
     def decode(
         self, outputs: Mapping[str, Any], encoded: Encoded | None = None
@@ -85,25 +90,21 @@ class Predictor:
             scores = self._scores
             raise InputError(
                 f"this bundle gives no labels: its first output, {scores.name} "
-                f"[{', '.join(map(str, scores.shape))}], does not score two or more classes; "
-                "use Model.run"
+                f"({scores.dtype} [{', '.join(map(str, scores.shape))}]), does not score two or "
+                "more classes; take its outputs from `rnnx predict` or Model.run, or export a "
+                "module that returns each class's score first"
             )
 
     def check_attention(self) -> None:
         if not self.has_attention:
             raise InputError("this bundle has no output named attention; leave attention out")
 
-    def _checked_tokenizer(self, attention: bool) -> Tokenizer:
+    def _checked_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise InputError(
                 "this bundle has no tokenizer, so it takes no text; "
                 "give it ids or features, or export with export_model(..., tokenizer=)"
             )
-        self.check_classes()
-        if self.tags and self._scores.steps is not None:
-            raise InputError("this bundle's scores are not one a token; use Model.run")
-        if attention:
-            self.check_attention()
         return self._tokenizer
 
     def _probabilities(self, scores: Array) -> Array:
@@ -134,6 +135,10 @@ class Predictor:
             {"labels": labels[start:end], "probabilities": chances[start:end]}
             for start, end in pairwise(accumulate(map(len, rows), initial=0))
         ]
+
+
+def _joined(texts: Iterable[Text]) -> list[str]:
+    return [t if isinstance(t, str) else " ".join(_words(t, row)) for row, t in enumerate(texts)]
 
 
 def _words(text: object, row: int) -> Sequence[str]:

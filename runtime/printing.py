@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterator
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from rnnx.runtime.table import printable
 
 # A spreadsheet runs a cell that starts with one of these, or with its full-width form.
 _FORMULA = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
-_ENCODER = json.JSONEncoder(default=np.ndarray.tolist, check_circular=False)
+_ENCODER = json.JSONEncoder(default=methodcaller("tolist"), check_circular=False)
 
 Row = tuple[Example, Prediction]
 
@@ -32,7 +33,7 @@ def as_csv(rows: list[Row], unit: str, header: bool) -> str:
     out = io.StringIO()
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     if header and records:
-        out.write(",".join(records[0]) + "\n")
+        csv.writer(out, lineterminator="\n").writerow(map(_inert, records[0]))
     writer.writerows(map(_inert, record.values()) for record in records)
     return out.getvalue()
 
@@ -53,7 +54,7 @@ def as_table(rows: list[Row], unit: str, header: bool, labels: list[str]) -> str
             words = (f"{word}/" for word in found.get("words", ()))
             title, line = "labels", " ".join(next(words, "") + tag for tag in found["labels"])
         else:
-            title, line = "outputs", "  ".join(map(_summary, found["outputs"].items()))
+            title, line = "outputs", "  ".join([*map(_summary, found["outputs"].items()), text])
         lines.append(f"{example.line:>6}  {line}")
     lines[:0] = [f"{unit:>6}  {title}"] * header
     return "".join(printable(line.rstrip()) + "\n" for line in lines)
@@ -95,7 +96,13 @@ def _flat(example: Example, found: Prediction) -> Iterator[dict[str, Any]]:
             **({"attention": _weights(found)} if "attention" in found else {}),
         }
     else:
-        yield {name: np.asarray(values).tolist() for name, values in found["outputs"].items()}
+        yield _text(example) | {name: _cell(values) for name, values in found["outputs"].items()}
+
+
+def _cell(values: Any) -> Any:
+    """A lone score is a number, and not a list of one."""
+    array = np.asarray(values)
+    return array.item() if array.size == 1 else array.tolist()
 
 
 def _inert(cell: object) -> object:

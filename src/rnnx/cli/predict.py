@@ -56,8 +56,8 @@ def command(
         source = Source(file, form, Columns(column), model._manifest)
         if attention:
             model._predictor.check_attention()
-        if source.is_typed:
-            model.predict([])  # A bundle that takes no text is refused before any is typed.
+        if source.is_typed:  # A bundle that takes no text is refused before any is typed.
+            model._predictor.tokenize([])
         with Watch(source) as watch:
             label_file([model], source, take, watch.refuse, attention)
     if watch.failed:
