@@ -123,6 +123,7 @@ class Gate:
             except EngineError as error:
                 problems.append(f"on the probe '{probe.name}', {error}")
                 results = {}
+                wrong.append(as_run)
             for engine, outputs in results.items():
                 compared = list(_compared(manifest, probe, as_run, engine, outputs, expected))
                 findings.comparisons += compared

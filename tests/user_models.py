@@ -181,7 +181,7 @@ class Sorted(nn.Module):
 
     def forward(self, x, lengths):
         _, final = self.gru(rnn.pack_padded_sequence(x.transpose(0, 1), lengths.cpu()))
-        return self.head(torch.cat([final[-2], final[-1]], dim=1))
+        return self.head(torch.cat([final[-1], final[-2]], dim=1))
 
 
 @kind(features_and_list)
@@ -193,7 +193,8 @@ class ListOfLengths(nn.Module):
     def forward(self, x, lengths):
         packed = pack_padded_sequence(x, lengths, batch_first=True)
         steps, counts = pad_packed_sequence(self.lstm(packed)[0], batch_first=True)
-        return steps.sum(1) / counts[:, None]
+        last = steps[range(len(lengths)), [length - 1 for length in lengths]]
+        return steps.sum(1) / counts[:, None] + last
 
 
 @kind(features_and_lengths, fused=True)
@@ -215,7 +216,7 @@ class SortedInNumpy(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.gru = nn.GRU(5, 6, batch_first=True)
+        self.gru = nn.GRU(5, 6, batch_first=True, bidirectional=True)
 
     def forward(self, x, lengths):
         assert (lengths > 0).all()
@@ -224,7 +225,7 @@ class SortedInNumpy(nn.Module):
         counts = lengths.data.cpu().numpy()
         counts, order = np.sort(counts)[::-1].copy(), np.argsort(-counts)
         packed = pack_padded_sequence(x[torch.from_numpy(order)], counts, batch_first=True)
-        return self.gru(packed)[1][0][torch.LongTensor(np.argsort(order))]
+        return self.gru(packed)[1].sum(0)[torch.LongTensor(np.argsort(order))]
 
 
 @kind(features_and_lengths)
@@ -274,7 +275,7 @@ class GathersTheLastStep(nn.Module):
 
     def forward(self, x, n):
         steps, _ = self.gru(x)
-        return self.head(steps[torch.arange(x.size(0)), n - 1]).squeeze()
+        return self.head(steps[range(x.size(0)), n - 1]).squeeze()
 
 
 @kind(features_and_mask)
@@ -557,4 +558,4 @@ class UnpackedAttention(nn.Module):
 
     def forward(self, ids):
         h, _ = self.lstm(self.embed(ids))
-        return self.head((self.attend(h).softmax(1) * h).sum(1))
+        return self.head(torch.einsum("bt,bth->bh", self.attend(h)[..., 0].softmax(1), h))

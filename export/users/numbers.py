@@ -4,7 +4,7 @@ import builtins
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -46,6 +46,19 @@ class Listed(list[Any]):
     def __getitem__(self, index: Any) -> Any:
         taken = as_vector(self)[index]
         return Listed(taken) if taken.ndim else taken.item()
+
+
+class Counted:
+    """`range` of a size that varies. It may index the rows; any other use fixes the size."""
+
+    def __init__(self, size: Any) -> None:
+        self.size = size
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self.size))
+
+    def __reversed__(self) -> Iterator[int]:
+        return reversed(range(self.size))
 
 
 def vector_in(value: Any) -> Tensor | None:
@@ -95,19 +108,23 @@ def sqrt(value: Any, /, original: Callable[[Any], float] = math.sqrt) -> Any:
 
 
 class _Converter(type):
-    """A class that is its base to `isinstance`, and keeps a symbol when it is called."""
+    """A class that is `kind` to `isinstance`, and keeps a symbol when it is called."""
+
+    kind: Any
 
     def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, cls.__mro__[1])
+        return isinstance(value, cls.kind)
 
     def __eq__(cls, other: object) -> bool:
-        return other is cls or other is cls.__mro__[1]
+        return other is cls or other is cls.kind
 
     def __hash__(cls) -> int:
-        return hash(cls.__mro__[1])
+        return hash(cls.kind)
 
     def __call__(cls, *values: Any, **options: Any) -> Any:
-        kind, value = cls.__mro__[1], next(iter(values), None)
+        kind, value = cls.kind, next(iter(values), None)
+        if kind is range:
+            return Counted(value) if len(values) == 1 and varies(value) else range(*values)
         if kind in (list, tuple):
             vector = vector_in(value) if not isinstance(value, Tensor) else value
             if vector is not None and vector.ndim == 1 and varies(vector.shape[0]):
@@ -128,5 +145,6 @@ BUILTINS = {
     "max": functools.partial(_extreme, "max"),
     "min": functools.partial(_extreme, "min"),
     "sorted": _sorted,
-    **{kind.__name__: _Converter(kind.__name__, (kind,), {}) for kind in (int, float, list, tuple)},
+    "range": _Converter("range", (), {"kind": range}),
+    **{k.__name__: _Converter(k.__name__, (k,), {"kind": k}) for k in (int, float, list, tuple)},
 }

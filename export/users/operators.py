@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rnnx.export.users.numbers import Listed, varies, vector_in
+from rnnx.export.users.numbers import Counted, Listed, varies, vector_in
 from rnnx.export.users.source import Line, is_users
 
 _POOL = re.compile(r"(max|avg)_pool([123])d")
@@ -26,6 +26,8 @@ class Symbolic(TorchFunctionMode):
             return first.detach()  # The tracer loses sight of `.data`.
         if name == "__getitem__" and _is_backwards(args[1]):
             return first.flip(0)  # Only NumPy takes this, so it is what `.numpy()` gave.
+        if name == "__getitem__" and type(args[1]) is tuple:
+            return func(first, tuple(map(_as_index, args[1])))
         if name in ("tolist", "unbind") and first.ndim == 1 and varies(first.shape[0]):
             return Listed(first)
         if name == "squeeze" and len(args) == 1 and not kwargs:
@@ -49,6 +51,12 @@ def narrowed(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
 
     kwargs = {key: narrow(value) for key, value in (kwargs or {}).items()}
     return Tensor.float if func is Tensor.double else func, tuple(map(narrow, args)), kwargs
+
+
+def _as_index(part: Any) -> Any:
+    if isinstance(part, Counted):
+        return torch.arange(part.size)
+    return part if (vector := vector_in(part)) is None else vector
 
 
 def _is_backwards(index: Any) -> bool:

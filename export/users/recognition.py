@@ -27,7 +27,7 @@ _MOVES = {
     *("Dropout", "Concat", "Split"),
 }
 _SELECTS = {"Slice", "Gather", "GatherElements", "GatherND", "Where", "Mul", "Add", "Sub"}
-_ATTENDS = {"Tanh", "Softmax", "ReduceSum", "MatMul"}
+_ATTENDS = {"Tanh", "Softmax", "ReduceSum", "MatMul", "Einsum"}
 _PLAIN = {"LSTM": {}, "GRU": {"linear_before_reset": 1}}
 
 
@@ -58,7 +58,7 @@ class Recognition:
                 not affines
                 or after.index(affines[0]) > after.index(softmax)
                 or not any(
-                    node.op_type in ("ReduceSum", "MatMul") and not self._is_affine(node)
+                    node.op_type in ("ReduceSum", "MatMul", "Einsum") and not self._is_affine(node)
                     for node in after[after.index(softmax) :]
                 )
             ):
@@ -68,8 +68,9 @@ class Recognition:
             weights["attention.bias"] = np.zeros(1, np.float32)  # A softmax does not see it.
             if len(weights["attention.weight"]) != 1:
                 raise _in_the_way(scorer, "before the attention's scores")
-        elif extra := [n for n in after if n.op_type in _ATTENDS and not self._is_affine(n)]:
-            raise _in_the_way(extra[0])
+        for node in () if softmax else after:  # A sum may be that of the two directions.
+            if node.op_type in _ATTENDS - {"ReduceSum"} and not self._is_affine(node):
+                raise _in_the_way(node)
         if len(affines) > 1:
             raise _in_the_way(affines[0], "as a second linear layer")
         main = next((s for s in outputs if s.role != "step"), outputs[0]) if softmax else outputs[0]
@@ -93,12 +94,20 @@ class Recognition:
             if sum(flags) == tanhs:
                 tanh = dict(zip(("tanh_states", "tanh_pooled"), flags, strict=True))
                 yield network | (tanh if softmax else {}), weights
+        last = network["layers"][-1]
+        if affines and not softmax and width == 2 * last["hidden"]:  # Backward state first.
+            turned = np.roll(weights["linear.weight"], last["hidden"], axis=1)
+            yield network, weights | {"linear.weight": turned}
 
     def blame(self) -> Obstacle:
         """Where no candidate matched: the likeliest operator to have meant something else."""
         last = self._path.index(self._recurrent[-1])
         for nodes in self._path[last + 1 :], self._path[:last]:
-            for kinds in _SELECTS - {"Add", "Where"}, {"Tanh", "Add", "Where", "Concat"}:
+            for kinds in (
+                set() if any(node.op_type == "Softmax" for node in nodes) else {"ReduceSum"},
+                _SELECTS - {"Add", "Where"},
+                {"Tanh", "Add", "Where", "Concat"},
+            ):
                 for node in nodes:
                     if node.op_type in kinds and node is not self._embedding:
                         return _in_the_way(node, "as it is used here")
@@ -154,7 +163,7 @@ class Recognition:
 
     def _is_affine(self, node: onnx.NodeProto) -> bool:
         of_data = sum(name in self._data for name in node.input)
-        return node.op_type in ("MatMul", "Gemm") and of_data == 1
+        return node.op_type in ("MatMul", "Gemm", "Einsum") and of_data == 1
 
     def _affine(self, node: onnx.NodeProto) -> tuple[Array, Array]:
         """The weight as `[outputs, inputs]`, and the bias."""

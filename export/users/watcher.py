@@ -127,6 +127,8 @@ def _reason(error: Exception) -> str:
     on_data = isinstance(error, GuardOnDataDependentSymNode)
     if "Each" in str(error) or "no one value" in str(error):
         return f"{line or 'the module'} takes the lengths one by one. {_OVER_ROWS}"
+    if "Counted" in str(error):
+        return f"{line or 'the module'} counts through a size. {_OVER_TIME}"
     if on_data and line and _may_loop(line):
         return (
             f"{line} loops for as long as the data says. {_OVER_TIME.replace('that many', 'fixed')}"
