@@ -7,7 +7,7 @@ import secrets
 import shutil
 from pathlib import Path
 
-from rnnx.runtime.bundle import MANIFEST, Bundle
+from rnnx.runtime.bundle import MANIFEST, Bundle, check_outside_bundles
 from rnnx.runtime.errors import InputError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -21,9 +21,8 @@ def checked_destination(out: str | os.PathLike[str]) -> Path:
 
 
 def _check(out: Path) -> None:
+    check_outside_bundles(out)
     try:
-        if outer := next(filter(_bundle_files, out.parents), None):
-            raise InputError(f"{out} is inside the bundle {outer}; choose another --out")
         out.stat()  # Unlike `exists`, it fails on a loop of links.
         if not out.is_dir():
             raise InputError(f"{out} is a file, not a bundle; choose another --out")

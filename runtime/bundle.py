@@ -11,7 +11,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from rnnx.runtime import native
-from rnnx.runtime.errors import BundleError
+from rnnx.runtime.errors import BundleError, InputError
 from rnnx.runtime.manifest import Manifest, decode_manifest
 
 MANIFEST = "manifest.json"
@@ -39,6 +39,13 @@ class Bundle:
 
 def fingerprint(data: bytes) -> dict[str, Any]:
     return {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+
+
+def check_outside_bundles(out: Path) -> None:
+    """`out` is a real path that is about to be written."""
+    for folder in out.parents:
+        if os.path.exists(folder / MANIFEST) and os.path.exists(folder / REFERENCE):
+            raise InputError(f"{out} is inside a bundle, which never changes; choose another --out")
 
 
 def read_bundle(path: str | os.PathLike[str]) -> Bundle:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rnnx.runtime.bundle import GRAPH, MANIFEST, Bundle
+from rnnx.runtime.bundle import GRAPH, MANIFEST, Bundle, check_outside_bundles
 from rnnx.runtime.engines import check_bundle
 from rnnx.runtime.errors import InputError, Unavailable
 from rnnx.runtime.gpu.profiles import Profile, choose_profiles
@@ -68,8 +68,7 @@ def checked_folder(repository: Path, name: str) -> Path:
     folder = Path(os.path.realpath(repository), name)
     if os.path.lexists(folder):
         raise InputError(f"{folder} exists, and may hold your edits; remove it, or change --out")
-    if any(os.path.exists(p / MANIFEST) and os.path.exists(p / GRAPH) for p in folder.parents):
-        raise InputError(f"{repository} is inside a bundle, which never changes; change --out")
+    check_outside_bundles(folder)
     return folder
 
 

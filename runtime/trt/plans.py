@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rnnx.runtime import cache
-from rnnx.runtime.bundle import GRAPH, MANIFEST, REFERENCE, Bundle
+from rnnx.runtime.bundle import GRAPH, Bundle, check_outside_bundles
 from rnnx.runtime.engines import check_bundle
 from rnnx.runtime.errors import EngineError, InputError, Unavailable
 from rnnx.runtime.gpu.driver import Gpu
@@ -122,7 +122,5 @@ def _destination(out: Path) -> Path:
     path = Path(os.path.realpath(out.parent), out.name)
     if out.name == ".." or (os.path.exists(path) and not path.is_file()):
         raise InputError(f"{out} is not a regular file; give --out a file's name")
-    for folder in path.parents:
-        if os.path.exists(folder / MANIFEST) and os.path.exists(folder / REFERENCE):
-            raise InputError(f"{out} is inside a bundle, which never changes; choose another --out")
+    check_outside_bundles(path)
     return path

@@ -108,8 +108,8 @@ def test_a_file_in_the_way_is_named(new, tmp_path, out):
         ("absent/../mine", "not a bundle"),
         ("loop", "levels of symbolic links"),
         ("loop/below", "levels of symbolic links"),
-        ("m.rnnx/sub", "inside the bundle"),
-        ("m.rnnx/sub/deeper", "inside the bundle"),
+        ("m.rnnx/sub", "inside a bundle"),
+        ("m.rnnx/sub/deeper", "inside a bundle"),
     ],
 )
 def test_the_real_destination_is_checked_before_the_export(old, tmp_path, monkeypatch, out, cause):
