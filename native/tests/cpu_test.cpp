@@ -81,7 +81,9 @@ void test_refusals() {
 
 }  // namespace
 
-int main() {
+// With the argument "best", on that set alone.
+int main(int count, char** arguments) {
+  const bool only_best = count > 1 && !std::strcmp(arguments[1], "best");
   std::vector<const char*> isas;
   for (const char* isa : {"avx512-vnni", "avx512", "avx2-vnni", "avx2", "portable"}) {
     rnnx_model* model = nullptr;
@@ -90,6 +92,7 @@ int main() {
     std::printf("instruction set: %s\n", rnnx_model_get_info(model)->target);
     isas.push_back(isa);
     rnnx_model_free(model);
+    if (only_best) break;
   }
   size_t n = 0;
   for (const char* cell : {"lstm", "gru"}) {

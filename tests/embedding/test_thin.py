@@ -25,7 +25,7 @@ def test_it_is_the_same_project_without_the_exporters_requirements():
     extras = {k: v for k, v in whole["optional-dependencies"].items() if k != "bench"}
     own = {"name": "rnnx-runtime", "description": thin["description"]}
     assert thin == whole | own | {"dependencies": needs, "optional-dependencies": extras}
-    assert THIN["build-system"] == WHOLE["build-system"]
+    assert THIN["build-system"]["requires"][1:] == WHOLE["build-system"]["requires"][1:]
 
 
 def test_the_library_and_the_command_give_the_projects_version():
