@@ -162,7 +162,8 @@ async def _check(
 
 
 def _load(wrk: str, requests: Path, connections: int, port: int, seconds: int) -> dict[str, Any]:
-    command = [wrk, "-t1", f"-c{connections}", f"-d{seconds}", "-s", str(_HERE / "load.lua")]
+    command = [wrk, "-t1", f"-c{connections}", f"-d{seconds}", "--timeout", "30"]
+    command += ["-s", str(_HERE / "load.lua")]
     output = subprocess.check_output([*command, f"http://{HOST}:{port}", "--", str(requests)])
     figures: dict[str, Any] = json.loads(output.splitlines()[-1])
     if errors := figures.pop("errors"):
