@@ -12,6 +12,7 @@ from rnnx.benchmarks.grid.corpora import SEMEVAL
 from rnnx.benchmarks.serving import processes, traffic
 from rnnx.benchmarks.serving.contest import CELLS, run_contest
 from rnnx.benchmarks.serving.mixed import run_mixed
+from rnnx.benchmarks.serving.overload import run_overload
 from rnnx.export import export_model
 from rnnx.models import load_model
 from rnnx.runtime.errors import Error, InputError
@@ -24,9 +25,9 @@ from rnnx.runtime.table import format_table
 @click.option("--out", type=Path, default="build/bench", help="The folder for serving.json.")
 @click.option("--seconds", type=click.IntRange(1), default=2, help="For one turn of one server.")
 @click.option("--rounds", type=click.IntRange(1), default=5, help="Turns for each server.")
-@click.option("--requests", type=click.IntRange(1), default=100_000, help="In the mixed run.")
+@click.option("--requests", type=click.IntRange(1), default=100_000, help="In each stress run.")
 def main(data: Path, out: Path, seconds: int, rounds: int, requests: int) -> None:
-    """Time `rnnx serve` beside two baselines on the built-in AttBiLSTM, then send it a bad mix."""
+    """Time `rnnx serve` beside two baselines on the built-in AttBiLSTM, then under stress."""
     log = logging.getLogger("rnnx.benchmarks")
     log.setLevel(logging.INFO)
     log.addHandler(logging.StreamHandler())
@@ -40,12 +41,14 @@ def main(data: Path, out: Path, seconds: int, rounds: int, requests: int) -> Non
             cells = run_contest(bundle, sentences, CELLS, seconds, rounds)
             with processes.rnnx_serve(bundle) as server:
                 mixed = run_mixed(server, sentences, requests)
-        (out / "serving.json").write_text(json.dumps({"cells": cells, "mixed": mixed}, indent=1))
+            overload = run_overload(bundle, sentences, requests)
+        results = {"cells": cells, "mixed": mixed, "overload": overload}
+        (out / "serving.json").write_text(json.dumps(results, indent=1))
     except (Error, OSError) as error:
         raise click.ClickException(str(error)) from error
-    click.echo(f"{_table(cells)}\n\nmixed: {json.dumps(mixed)}")
-    if any(mixed[kind]["right"] != mixed[kind]["sent"] for kind in ("good", "bad")):
-        raise click.ClickException("some of the mixed requests were answered wrongly")
+    click.echo(f"{_table(cells)}\n\nmixed: {json.dumps(mixed)}\noverload: {json.dumps(overload)}")
+    if overload["wrong"] or any(mixed[k]["right"] != mixed[k]["sent"] for k in ("good", "bad")):
+        raise click.ClickException("some requests were answered wrongly")
 
 
 def _table(cells: list[dict[str, Any]]) -> str:

@@ -3,6 +3,7 @@ import pytest
 from rnnx.benchmarks.serving import processes, traffic
 from rnnx.benchmarks.serving.contest import CELLS, OURS, PLAIN, TRITON, run_contest
 from rnnx.benchmarks.serving.mixed import run_mixed
+from rnnx.benchmarks.serving.overload import run_overload
 
 import served
 from shared_data import ROOT
@@ -30,6 +31,15 @@ def test_100000_mixed_requests_are_all_answered_rightly(path, sentences):
         assert served.Client(server.port).metric("rnnx_requests_total") == 100_000
     assert result["good"] == {"sent": 90_000, "right": 90_000}
     assert result["bad"] == {"sent": 10_000, "right": 10_000}
+    assert result["mib_at_the_end"] < result["mib_after_a_tenth"] + 16
+
+
+def test_overload_is_refused_with_flat_memory(path, sentences):
+    result = run_overload(path, sentences, 20_000)  # Their bodies come to over 20 MiB.
+    assert result["right"] > 0
+    assert result["refused"] > 0
+    assert result["wrong"] == 0
+    assert result["mib_at_the_end"] < result["mib_after_a_tenth"] + 8
 
 
 def test_the_mixed_run_notices_a_wrong_answer(path, sentences):

@@ -15,11 +15,13 @@ import pytest
 
 import rnnx
 from rnnx.benchmarks.serving.processes import free_port
+from rnnx.runtime.bundle import read_bundle
 
 import served
-import zoo
+from comparing import arrays, assert_close, results
 from served import one_row, until
 from shared_data import ROOT
+from user_models import KINDS
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]  # Ray's.
 
@@ -175,21 +177,30 @@ def test_a_data_job_loses_no_row_when_an_actor_is_killed(ray, bundle):
         assert (row["our_error"] is None) == bool(row["line"])
 
 
-def test_a_data_job_takes_columns_of_features(ray, bundle):
+def test_a_data_job_takes_columns_of_features_and_states(ray, users_bundle):
     from rnnx.ray import map_bundle
 
-    good = zoo.rows_for(zoo.module("bigru"), [3, 1, 7])
-    items = [{"n": n, "x": row.tolist()} for n, row in enumerate([*good, good[0] * np.nan])]
-    job = map_bundle(ray.data.from_items(items, override_num_blocks=1), bundle("bigru"))
-    *rows, bad = sorted(job.take_all(), key=lambda row: row["n"])
-    for row, wanted in zip(
-        rows, rnnx.load(bundle("bigru"), "ort").run(good)["features"], strict=True
-    ):
-        np.testing.assert_allclose(row["features"], wanted, atol=1e-5)
-    assert bad["features"] is None
-    assert "NaN" in bad["error"]
+    kind, path = KINDS["ProjectedWithStates"], users_bundle("ProjectedWithStates")
+    manifest, good = read_bundle(path).manifest, [kind.arguments(1, n) for n in (3, 1, 7)]
+
+    def cells(specs, tensors):
+        pairs = zip(specs, tensors, strict=True)
+        return {s.name: t.take(0, s.batch_axis).tolist() for s, t in pairs if not s.derived}
+
+    items = [cells(manifest.inputs, arrays(each)) for each in good]
+    state = manifest.inputs[-1].name
+    items += [items[0] | {"x": [[np.nan] * 5]}, items[0] | {state: items[0][state][:1]}]
+    items = [item | {"n": n} for n, item in enumerate(items)]
+    job = map_bundle(ray.data.from_items(items, override_num_blocks=1), path, prefix="out_")
+    *rows, nan, short = sorted(job.take_all(), key=lambda row: row["n"])
+    for row, arguments in zip(rows, good, strict=True):
+        for name, wanted in cells(manifest.outputs, results(kind.module(), arguments)).items():
+            assert_close(np.array(row[f"out_{name}"]), np.array(wanted))
+    assert nan[f"out_{manifest.outputs[0].name}"] is None
+    assert "NaN" in nan["out_error"]
+    assert f"{state} must have shape [4, 8]" in short["out_error"]
     with pytest.raises(rnnx.InputError, match="no tokenizer"):
-        map_bundle(job, bundle("bigru"), text="x")
+        map_bundle(job, path, text="x")
 
 
 def test_the_public_names_are_these(ray):

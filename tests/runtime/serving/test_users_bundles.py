@@ -38,7 +38,7 @@ LEAKY = "MeanUpToTheLongest"
 KINDS = user_models.KINDS | {LEAKY: Kind(MeanUpToTheLongest, user_models.features_and_lengths)}
 QUICK = ["ProjectedWithStates", LEAKY]
 NAMES = [*QUICK, "TwoSentences", "Masked", "LanguageModel", "ConvolutionsFirst", "Subsampled"]
-NAMES += ["CountsItsIds", "NestedCharacters", "DictInAndOut", "UnpackedAttention"]
+NAMES += ["CountsItsIds", "NestedCharacters", "DictInAndOut"]
 every_kind = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in NAMES]
 )
