@@ -26,8 +26,7 @@ _log = logging.getLogger("rnnx")
 _Headers = Mapping[bytes, bytes]
 _Handler = Callable[[Endpoint, _Headers, Receive, Lease], Awaitable[Reply]]
 
-# In bodies of the largest size: one reply's tensors, and all that is held at once.
-_MAX_REPLY, _MAX_HELD = 4, 8
+_MAX_HELD = 8  # All that is held at once, in bodies of the largest size.
 _MAX_TEXT_BYTES, _MAX_TEXTS = 1 << 20, 1024
 _SMALL_TEXT = 4 << 10
 _JSON, _BINARY = (b"content-type", JSON), (b"content-type", b"application/octet-stream")
@@ -127,15 +126,14 @@ class App:
     async def _infer(
         self, endpoint: Endpoint, headers: _Headers, receive: Receive, lease: Lease
     ) -> Reply:
-        limit = self._settings.max_body
-        body = await read_body(receive, headers, limit, lease)
+        body = await read_body(receive, headers, self._settings.max_body, lease)
         json_length = headers.get(b"inference-header-content-length")
         # Large requests are worked on in threads, so that the others go on meanwhile.
         if len(body) <= SMALL:
-            form, name, batch, restore = _decoded(endpoint, body, json_length, limit)
+            form, name, batch, restore = endpoint.codec.decode(body, json_length)
         else:
             form, name, batch, restore = await asyncio.to_thread(
-                _decoded, endpoint, body, json_length, limit
+                endpoint.codec.decode, body, json_length
             )
         del body
         if form.output_bytes > SMALL:
@@ -152,7 +150,7 @@ class App:
         body = await read_body(receive, headers, limit, lease)
         small = len(body) <= _SMALL_TEXT
         if not small:  # Each word becomes objects, and a line of the reply.
-            lease.grow(min(32 * len(body), _MAX_REPLY * self._settings.max_body))
+            lease.grow(min(32 * len(body), self._settings.max_reply))
         batch, finish = (
             _tokenized(endpoint, body)
             if small
@@ -182,19 +180,6 @@ class App:
 
 
 _YES = {"ready": True}
-
-
-def _decoded(
-    endpoint: Endpoint, body: bytes, json_length: bytes | None, max_body: int
-) -> tuple[Form, str | None, Batch, Restore]:
-    form, name, arrays = endpoint.codec.decode(body, json_length)
-    if form.output_bytes > _MAX_REPLY * max_body:
-        raise Refusal(
-            413,
-            f"the outputs would take {form.output_bytes} bytes, over the limit of "
-            f"{_MAX_REPLY * max_body}; send fewer rows or less padding",
-        )
-    return form, name, *endpoint.unpad(arrays)
 
 
 def _encoded(

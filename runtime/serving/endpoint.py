@@ -12,7 +12,6 @@ from rnnx.runtime.reference import check_references
 from rnnx.runtime.serving.health import Health
 from rnnx.runtime.serving.kserve import Codec
 from rnnx.runtime.serving.metrics import Counts, Meter
-from rnnx.runtime.serving.tensors import Unpadder
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,11 @@ class Settings:
         if not 0 < self.timeout < math.inf:
             raise InputError(f"timeout must be a positive number of seconds, not {self.timeout}")
 
+    @property
+    def max_reply(self) -> int:
+        """The bytes of one reply's tensors."""
+        return 4 * self.max_body
+
 
 class Endpoint:
     def __init__(
@@ -42,8 +46,7 @@ class Endpoint:
         self.name, self.model = name, model
         self.batcher = Batcher(model, max_tokens=settings.max_tokens, max_queue=settings.max_queue)
         self.scheduler = self.batcher._scheduler
-        self.codec = Codec(name, bundle.manifest)
-        self.unpad = Unpadder(model)
+        self.codec = Codec(name, model, settings.max_reply)
         self.health = Health(name, self._check, settings.timeout)
         self.meter = Meter(name, self.scheduler, self.health, counts or Counts.new())
         self.summary = {

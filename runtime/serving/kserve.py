@@ -9,9 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from rnnx.runtime.batch import Array
+from rnnx.runtime.batch import Array, Batch
 from rnnx.runtime.errors import InputError
-from rnnx.runtime.manifest import Manifest, TensorSpec
+from rnnx.runtime.manifest import TensorSpec
+from rnnx.runtime.model import Model
+from rnnx.runtime.padded import Restore
+from rnnx.runtime.serving.lone_ids import Input, LoneIds
+from rnnx.runtime.serving.replies import Refusal
+from rnnx.runtime.serving.tensors import Unpadder
 
 VERSION = "1"  # A bundle never changes, so it has one.
 DATATYPES = {"float32": "FP32", "int32": "INT32", "int64": "INT64", "bool": "BOOL"}
@@ -35,34 +40,24 @@ _MOST_KNOWN, _LONGEST_KNOWN = 1024, 1024
 show = reprlib.repr  # A client's value, short enough to quote.
 
 
-class _Input(NamedTuple):
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    start: int | None  # Among the bytes after the JSON, if it is binary.
-
-
 class Form(NamedTuple):
     """A request without its values and its id, checked."""
 
-    inputs: list[_Input]
+    inputs: list[Input]
     outputs: list[tuple[TensorSpec, bool]]  # And whether each is wanted in binary.
     timeout: float | None
     binary_bytes: int
     output_bytes: int
+    lone: LoneIds | None
     replies: dict[object, bytes]  # The JSON of a binary reply, by its tensors' shapes.
 
 
-class Request(NamedTuple):
-    form: Form
-    id: str | None
-    arrays: dict[str, Array]  # They may view the body.
-
-
 class Codec:
-    def __init__(self, name: str, manifest: Manifest) -> None:
+    def __init__(self, name: str, model: Model, max_reply: int) -> None:
         self._name = name
-        self._manifest = manifest
+        self._manifest = manifest = model._manifest
+        self._unpad = Unpadder(model)
+        self._max_reply = max_reply
         self._inputs = {spec.name: spec for spec in manifest.inputs}
         self._outputs = {spec.name: spec for spec in manifest.outputs}
         self._known: dict[bytes, Form] = {}
@@ -81,8 +76,10 @@ class Codec:
             "outputs": list(map(describe, self._manifest.outputs)),
         }
 
-    def decode(self, body: bytes, json_length: bytes | None) -> Request:
-        """`json_length` is the Inference-Header-Content-Length."""
+    def decode(
+        self, body: bytes, json_length: bytes | None
+    ) -> tuple[Form, str | None, Batch, Restore]:
+        """With the request's id. `json_length` is the Inference-Header-Content-Length."""
         end = len(body) if json_length is None else _json_length(json_length, len(body))
         text, name, lists = body[:end], None, _NO_LISTS
         if json_length is None or (form := self._binary.get(text)) is None:
@@ -92,6 +89,10 @@ class Codec:
                 f"the inputs' binary_data_size add up to {form.binary_bytes} bytes, but "
                 f"{len(body) - end} follow the JSON; check them and Inference-Header-Content-Length"
             )
+        if (lone := form.lone) is not None:
+            batch = lone.from_lists(lists) if lists else lone.from_bytes(body, end)
+            if batch is not None:
+                return form, name, batch, self._unpad.restore_lone
         arrays, data = {}, iter(lists)
         for key, dtype, shape, start in form.inputs:
             if start is None:
@@ -100,7 +101,13 @@ class Codec:
                 arrays[key] = np.ndarray(shape, np.uint8, body, end + start) != 0
             else:
                 arrays[key] = np.ndarray(shape, dtype, body, end + start)
-        return Request(form, name, arrays)
+        if form.output_bytes > self._max_reply:
+            raise Refusal(
+                413,
+                f"the outputs would take {form.output_bytes} bytes, over the limit of "
+                f"{self._max_reply}; send fewer rows or less padding",
+            )
+        return form, name, *self._unpad(arrays)
 
     def encode(
         self, form: Form, name: str | None, outputs: dict[str, Array]
@@ -170,11 +177,12 @@ class Codec:
             np.dtype(spec.dtype).itemsize * math.prod(spec.shape_for(sizes["batch"], sizes))
             for spec in self._manifest.outputs
         )
-        return Form(inputs, outputs, timeout / 1e6 or None, binary_bytes, size, {})
+        lone = LoneIds.of(self._manifest, inputs) if size <= self._max_reply else None
+        return Form(inputs, outputs, timeout / 1e6 or None, binary_bytes, size, lone, {})
 
-    def _checked_inputs(self, entries: list[Any]) -> tuple[list[_Input], int, dict[str, int]]:
+    def _checked_inputs(self, entries: list[Any]) -> tuple[list[Input], int, dict[str, int]]:
         """With the bytes of the binary ones, and the size of each dynamic axis."""
-        inputs: dict[str, _Input] = {}
+        inputs: dict[str, Input] = {}
         sizes: dict[str, int] = {}
         end = 0
         for entry in entries:
@@ -191,7 +199,7 @@ class Codec:
             size = _parameters(entry, name).get("binary_data_size")
             if (size is None) == (entry.get("data") is None):
                 raise InputError(f'input {name} needs either "data" or a binary_data_size')
-            inputs[name] = _Input(name, dtype, shape, None if size is None else end)
+            inputs[name] = Input(name, dtype, shape, None if size is None else end)
             if size is not None:
                 if type(size) is not int or size != math.prod(shape) * dtype.itemsize:
                     raise InputError(

@@ -1,4 +1,4 @@
-"""From a request's padded tensors to a batch, with a short cut for the commonest request."""
+"""From a request's padded tensors to a batch, with a short cut for a lone row."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,8 +11,6 @@ from rnnx.runtime.merging import Alone, lone_offsets
 from rnnx.runtime.model import Model
 from rnnx.runtime.padded import Restore
 from rnnx.runtime.values import checked_values
-
-_FEW_IDS = 256
 
 
 def marks_padding(spec: TensorSpec) -> bool:
@@ -41,7 +39,7 @@ class Unpadder:
 
     def __call__(self, arrays: dict[str, Array]) -> tuple[Batch, Restore]:
         """`arrays` are all the graph's inputs, each of its own type, rank and fixed sizes."""
-        restore: Restore = self._restore
+        restore: Restore = self.restore_lone
         try:
             batch = self._lone_row(arrays)
         except InputError:
@@ -75,17 +73,8 @@ class Unpadder:
                 return None
             if lengths.setdefault(spec.axis, length) != length:
                 return None
-            values, offsets = rows[0], lone_offsets(length)
-            # NumPy's search gives up the GIL, which takes longer to win back than this does.
-            if spec.vocabulary and values.size <= _FEW_IDS and not spec.ends_rows:
-                values = values.copy()  # Aligned, and free of the body.
-                ids = values.ravel().tolist()
-                ids.sort()  # Quicker than min and max.
-                if ids[0] < 0 or ids[-1] >= spec.vocabulary:
-                    return None
-            else:
-                values = checked_values(manifest, spec, values, offsets)
-            batch[spec.name] = Ragged(values, offsets)
+            offsets = lone_offsets(length)
+            batch[spec.name] = Ragged(checked_values(manifest, spec, rows[0], offsets), offsets)
         for spec in self._others:
             given = arrays[spec.name]
             if spec.role == "lengths":
@@ -99,7 +88,7 @@ class Unpadder:
                 return None
         return batch
 
-    def _restore(self, outputs: Outputs) -> dict[str, Array]:
+    def restore_lone(self, outputs: Outputs) -> dict[str, Array]:
         restored = {}
         for name, reordered in self._outputs:
             out = outputs[name]

@@ -139,6 +139,8 @@ def changed(index=0, **fields):
         (changed(data=[1, -1, 3]), "token id -1 is outside the vocabulary"),
         (changed(1, data=[4]), "length 4"),
         (changed(1, data=[0]), "empty"),
+        (changed(1, data=[3.0]), "holds 3.0"),
+        (changed(data=[1, 2]), "has 2 values"),
         (one_row(*[1] * 301), "limit of 300"),
         (one_row(1) | {"id": 7}, '"id" must be a string'),
         (one_row(1) | {"outputs": [{"name": "y"}]}, "no output 'y'"),
@@ -175,6 +177,14 @@ def test_declared_sizes_must_match(server, size, sent, length, cause):
     answer = server.call(INFER, text + bytes(sent), {LENGTH: length or len(text)})
     assert answer.status == 400
     assert cause in answer.json["error"]
+
+
+@pytest.mark.parametrize(
+    ("ids", "length", "cause"), [([1, 50], 2, "id 50"), ([-1, 1], 2, "id -1"), ([1], 2, "length 2")]
+)
+def test_binary_values_are_checked_too(triton, ids, length, cause):
+    with pytest.raises(InferenceServerException, match=cause):
+        through_tritonclient(triton, "m", {"ids": np.int32([ids]), "lengths": np.int32([length])})
 
 
 def test_nan_is_refused_in_a_real_step_only(triton):

@@ -65,6 +65,8 @@ def cases(name, manifest):
     if [spec.role for spec in manifest.inputs] == ["step", "lengths"]:
         x, _ = kind.arguments(1, 9)  # As wide as others are, and with a shorter longest row.
         given += [(x, torch.tensor([3])), (x, torch.tensor([6]))]
+    if (ids := manifest.sequence).ends_rows:
+        given.append((torch.tensor([[5, 6, ids.pad_value]]),))
     names, module = [spec.name for spec in manifest.inputs], kind.module()
     return [(dict(zip(names, arrays(each), strict=True)), results(module, each)) for each in given]
 
