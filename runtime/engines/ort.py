@@ -59,9 +59,9 @@ class Graph:
         except Exception as error:  # Its exceptions share no narrower base.
             raise EngineError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from error
 
-    def run(self, inputs: dict[str, Array]) -> list[Array]:
+    def run(self, inputs: dict[str, Array], names: list[str] | None = None) -> list[Array]:
         try:
-            outputs: list[Array] = self.session.run(None, inputs)
+            outputs: list[Array] = self.session.run(names, inputs)
         except Exception as error:
             raise EngineError(f"ONNX Runtime failed: {first_line(error)}") from error
         return outputs
@@ -84,8 +84,13 @@ class OrtEngine(Engine):
             shape = len(rows), rectangles.steps(rows)
             feed = {s.name: np.empty(s.shape_for(*shape), s.dtype) for s in manifest.inputs}
             rectangles.fill(rows, list(feed.values()))
-            outputs = self._graph.run(feed)
+            outputs = self._graph.run(feed, [spec.name for spec in manifest.outputs])
             check_output_shapes(manifest, [output.shape for output in outputs], *shape)
+            for spec, output in zip(manifest.outputs, outputs, strict=True):
+                if output.dtype != spec.dtype:
+                    raise EngineError(
+                        f"the graph's {spec.name} is not {spec.dtype}; export the bundle again"
+                    )
             rectangles.collect(rows, outputs)
         return rectangles.outputs()
 
