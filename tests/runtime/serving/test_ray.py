@@ -1,5 +1,6 @@
 """On a real Ray, which keeps to this machine."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import inspect
@@ -43,6 +44,7 @@ def ray():
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Its switch for loopback only.
         patch.setenv("GRPC_DNS_RESOLVER", "native")  # Its own asks a name server even so.
+        patch.setenv("RAY_worker_niceness", "0")  # Or the tests that run beside it starve it.
         # Without this file it asks the clouds' metadata hosts where it is, even with no reporting.
         config = Path(home, "ray_bootstrap_config.yaml")
         config.write_text("provider: {type: local}")
@@ -153,6 +155,25 @@ def test_a_deployment_goes_on_when_a_replica_is_killed_under_load(ray, bundle):
         assert hosts_in_use() - {"::1"} == {served.HOST}
     finally:
         serve.shutdown()
+
+
+def test_a_replica_whose_engine_stays_broken_fails_rays_health_check(ray, bundle):
+    from rnnx.runtime.serving.endpoint import Settings
+    from rnnx.runtime.serving.ray_serve import _Replica
+
+    def spoil(*_):
+        raise rnnx.EngineError("the device is lost")
+
+    replica = _Replica("m", read_bundle(bundle("default-attbilstm")), "cpu", 1, Settings())
+    replica.check_health()
+    tap = served.Tap(replica._endpoint.model)
+    tap.spoil = spoil
+    with pytest.raises(rnnx.EngineError, match="lost"):
+        asyncio.run(replica.run([[1]]))
+    until(lambda: replica._endpoint.health.fault)
+    with pytest.raises(rnnx.EngineError, match="lost"):
+        replica.check_health()
+    tap.spoil = None
 
 
 def test_a_data_job_loses_no_row_when_an_actor_is_killed(ray, bundle):
