@@ -104,6 +104,9 @@ class Scheduler:
 
     def run(self, batch: Batch, finish: Finish, timeout: float | None) -> Any:
         job = Job(batch, self._size(batch), finish, timeout)
+        if threading.current_thread() is self._worker:  # A callback, which would wait for itself.
+            job.settle(guarded(self._counted, batch))
+            return job.future.result()
         # With nobody to share with, the caller's thread saves waking another and being woken.
         if timeout is None and job.tokens <= self.max_tokens and self._claim():
             try:
@@ -301,7 +304,10 @@ def _deliver(results: _Results) -> None:
 
 def _settle(results: _Results) -> None:
     for job, result in results:
-        job.settle(result)
+        try:  # noqa: SIM105  This runs for every request, and `suppress` is not free.
+            job.settle(result)
+        except SystemExit:
+            pass  # A future's callback must not end the worker.
 
 
 def _after_fork() -> None:

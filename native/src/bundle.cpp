@@ -155,7 +155,9 @@ void parse_file(Bundle& bundle, const std::string& name, std::string_view bytes)
   if (name == kGraph) check_self_contained(bytes);
   if (name == kWeights) bundle.weights = parse_safetensors(bytes);
   if (name == kReference) bundle.stored = parse_safetensors(bytes);
-  if (name == kTokenizer && !Json::accept(bytes.data(), bytes.data() + bytes.size())) {
+  // The parser takes a zero byte for the end.
+  if (name == kTokenizer && (bytes.find('\0') != bytes.npos ||
+                             !Json::accept(bytes.data(), bytes.data() + bytes.size()))) {
     malformed("it is not JSON");
   }
 } catch (const Malformed& flaw) {

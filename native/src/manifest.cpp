@@ -261,6 +261,9 @@ Manifest parse_manifest(std::string_view bytes) {
     for (const Json& label : list(labels, "labels")) {
       manifest.labels.push_back(text(label, "a label"));
     }
+    if (manifest.labels.size() != manifest.outputs.at(0).item) {
+      malformed("'labels' must name each number of the first output");
+    }
   }
   if (const Json& network = field(json, "network"); !network.is_null()) {
     members(network, "network");

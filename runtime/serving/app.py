@@ -41,6 +41,7 @@ class App:
         self._settings = settings
         self._key = None if settings.api_key is None else settings.api_key.encode()
         self._watch = Watch()
+        self._decoding = asyncio.Lock()  # Parsed JSON is many times its size, so one at a time.
         figures = metrics.Metrics([each.meter for each in endpoints])
         about = {"name": "rnnx", "version": _version(), "extensions": ["binary_tensor_data"]}
         # Probes and the empty page need no key.
@@ -132,9 +133,10 @@ class App:
         if len(body) <= SMALL:
             form, name, batch, restore = endpoint.codec.decode(body, json_length)
         else:
-            form, name, batch, restore = await asyncio.to_thread(
-                endpoint.codec.decode, body, json_length
-            )
+            async with self._decoding:
+                form, name, batch, restore = await asyncio.to_thread(
+                    endpoint.codec.decode, body, json_length
+                )
         del body
         if form.output_bytes > SMALL:
             lease.grow(form.output_bytes)

@@ -10,6 +10,7 @@ from rnnx.runtime.serving.replies import Refusal
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 
 SMALL = 64 << 10  # The queue's length bounds these, so large requests cannot crowd them out.
+_UPLOADS = 0.75  # Their share of the memory, so that stalled ones leave some for the rest.
 VANISHED = 499  # For the metrics: nobody is there to read it.
 
 
@@ -31,9 +32,9 @@ class Lease:
         self._memory = memory
         self.size = 0
 
-    def grow(self, size: int) -> None:
+    def grow(self, size: int, share: float = 1) -> None:
         memory = self._memory
-        if memory.held + memory.unsent + size > memory.limit:
+        if memory.held + memory.unsent + size > share * memory.limit:
             raise OverloadError("the server holds too many large requests; try again shortly")
         memory.held += size
         self.size += size
@@ -54,7 +55,7 @@ async def read_body(
         if size > limit:
             raise _too_large(limit)
         if size > SMALL:  # As it arrives, so that a mere promise of bytes reserves none.
-            lease.grow(size - lease.size)
+            lease.grow(size - lease.size, _UPLOADS)
         if not message.get("more_body"):
             break
     body = b"".join(chunks)

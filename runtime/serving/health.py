@@ -13,6 +13,7 @@ _log = logging.getLogger("rnnx")
 _STRIKES = 3
 _PAUSE_SECONDS = 0.1
 _RETRY_SECONDS = 1.0
+_LEAST_HUNG_SECONDS = 10.0  # The check shares the engine with the load, so it may just be slow.
 
 
 class Health:
@@ -21,7 +22,7 @@ class Health:
     def __init__(self, name: str, check: Callable[[], None], timeout: float) -> None:
         self._name = name
         self._check = check
-        self._timeout = timeout
+        self._timeout = max(timeout, _LEAST_HUNG_SECONDS)
         self._broken: str | None = None
         self._due = math.inf  # When the check under way counts as hung.
         self._checking = threading.Lock()

@@ -34,6 +34,7 @@ _NONE: dict[str, Any] = {}
 _NO_LISTS: list[Any] = []
 _BOOL = np.dtype(bool)
 _MOST_INPUTS = 1024
+_MOST_PARTS = 1 << 18  # Parsing makes an object of each, and holds the GIL meanwhile.
 # Requests of one shape differ only in their values, so the rest is checked once.
 _MOST_KNOWN, _LONGEST_KNOWN = 1024, 1024
 
@@ -146,6 +147,12 @@ class Codec:
 
     def _parsed(self, text: bytes) -> tuple[Form, str | None, list[Any]]:
         """With the request's id, and the data of each input that has it in the JSON."""
+        if len(text) > _MOST_PARTS and sum(map(text.count, (b"[", b"{", b'"'))) > _MOST_PARTS:
+            raise Refusal(
+                413,
+                f"the JSON has over {_MOST_PARTS} brackets and quotes; "
+                "send each input's data as one flat list, or in binary",
+            )
         fields = parse_json(text)
         name = _field(fields, "id", str, None)
         fields["id"], lists = None, []

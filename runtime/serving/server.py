@@ -13,6 +13,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any, Literal
 
+import httptools
 import uvicorn
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -24,6 +25,7 @@ from rnnx.runtime.serving.replies import failure
 _log = logging.getLogger("rnnx")
 
 _MAX_HEAD_BYTES = 64 << 10
+_LONG_HEAD = f"the headers are over {_MAX_HEAD_BYTES >> 10} KiB"
 _SWEEP_SECONDS = 0.25
 _IDLE_SECONDS = 75  # Longer than most proxies keep a connection, so that they close it.
 _LAST_CALL_SECONDS = 0.3  # After a signal, for requests that were on their way.
@@ -156,14 +158,21 @@ class _Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
         cycle = self.cycle
-        super().data_received(data)
+        self._parse(data)
         if self.cycle is not cycle:
             self._head_bytes = 0
             self._requests += 1
             if self.cycle.scope["method"] == "POST":  # Whose reply always has a body.
                 self.cycle.transport = self._corked
         elif self._head_bytes > _MAX_HEAD_BYTES:
-            self._refuse(431, f"the headers are over {_MAX_HEAD_BYTES >> 10} KiB")
+            self._refuse(431, _LONG_HEAD)
+
+    def on_headers_complete(self) -> None:
+        if self._head_bytes > _MAX_HEAD_BYTES and len(self._head()) > _MAX_HEAD_BYTES:
+            self._refuse(431, _LONG_HEAD)
+            raise ValueError(_LONG_HEAD)  # It stops the parser.
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes, self._in_body = 0, True
@@ -171,7 +180,8 @@ class _Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._in_body = False
-        super().on_message_complete()
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
         """Without uvicorn's timer for an idle connection, which `check_pace` closes."""
@@ -179,9 +189,6 @@ class _Connection(HttpToolsProtocol):
             super().on_response_complete()
         elif not self.transport.is_closing():
             self.flow.resume_reading()
-
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(400, "the request is not valid HTTP; check its headers and Content-Length")
 
     def check_pace(self, now: float, timeout: float) -> None:
         stage = self._requests, (awaited := self._awaited())
@@ -193,6 +200,27 @@ class _Connection(HttpToolsProtocol):
                 self._refuse(408, f"{cause}; check its Content-Length")
             else:
                 self.transport.abort()
+
+    def _parse(self, data: bytes) -> None:
+        """Java's client and `curl --http2` offer an upgrade, at which the parser skips the body."""
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as offer:
+                if self.parser.get_method() == b"CONNECT":
+                    return self._refuse(405, "this server is not a proxy")
+                data = self._head() + data[offer.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+            except httptools.HttpParserError:
+                cause = "the request is not valid HTTP; check its headers and Content-Length"
+                return self._refuse(400, cause)
+
+    def _head(self) -> bytes:
+        """That of the request being parsed, without its offer of an upgrade."""
+        version = b"HTTP/" + self.parser.get_http_version().encode()
+        fields = (b": ".join(field) for field in self.headers if field[0] != b"upgrade")
+        first = b" ".join([self.parser.get_method(), self.url, version])
+        return b"\r\n".join([first, *fields, b"", b""])
 
     def _awaited(self) -> Literal["reading", "request", "next", None]:
         """What the client must do before anything more can happen."""

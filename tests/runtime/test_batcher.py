@@ -2,6 +2,7 @@ import asyncio
 import concurrent.futures
 import gc
 import os
+import sys
 import threading
 import time
 import weakref
@@ -53,6 +54,18 @@ def test_waiting_requests_of_any_lengths_share_a_run_and_keep_their_own_bits(mod
     assert tap.runs == [[3, 40, 1, 7]]
     for request, future in zip(requests, futures, strict=True):
         assert_same(future.result(), model.run(request))
+
+
+def test_a_callback_may_call_the_batcher_or_exit(model, tap):
+    answers = []
+    with rnnx.Batcher(model) as batcher:
+        with busy(tap, batcher) as first:
+            first.add_done_callback(lambda _: answers.append(batcher.run(rows(2), timeout=20)))
+            first.add_done_callback(lambda _: sys.exit())
+        answers.append(batcher.run(rows(2), timeout=20))
+    assert len(answers) == 2
+    for answer in answers:
+        assert_same(answer, model.run(rows(2)))
 
 
 def test_an_answer_is_no_view_of_its_neighbours_and_inputs_may_be_reused(bundle):

@@ -158,6 +158,7 @@ def test_a_graph_may_not_name_another_file(place, tmp_path):
         ("network vocabulary", 2**28, "'embedding' must be"),
         ("references 0 atol", {}, "'atol' must be a number"),
         ("labels", [1, 2], "must be text"),
+        ("labels", ["only"], "must name each number"),
         ("parity", [[]], "no object"),
     ],
 )
@@ -183,6 +184,11 @@ def test_a_strangers_sizes_are_checked_before_use(path, value, cause, tmp_path):
 def test_a_strangers_tensors_are_checked_before_use(edit, cause, tmp_path):
     with pytest.raises(rnnx.BundleError, match=rf"weights\.safetensors cannot be read .*{cause}"):
         rnnx.load(resealed(FROZEN, tmp_path / "m", weights=edit))
+
+
+def test_a_tokenizer_must_be_json_to_its_last_byte(tmp_path):
+    with pytest.raises(rnnx.BundleError, match=r"tokenizer\.json cannot be read"):
+        rnnx.load(resealed(FROZEN, tmp_path / "m", tokenizer=lambda data: data + b"\0\xff"))
 
 
 def test_a_field_from_a_later_release_is_ignored(tmp_path):

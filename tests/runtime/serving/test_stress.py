@@ -84,9 +84,29 @@ def test_padding_cannot_ask_for_a_vast_reply(serve):
     assert "outputs would take 216800 bytes" in answer.json["error"]
 
 
-def test_endless_headers_are_cut_off(serve):
-    with serve().connect(b"GET / HTTP/1.1\r\nX: " + b"x" * 70_000) as connection:
+@pytest.mark.parametrize("end", [b"", b"\r\n\r\n"])
+def test_long_headers_are_cut_off(serve, end):
+    with serve().connect(b"GET / HTTP/1.1\r\nX: " + b"x" * 70_000 + end) as connection:
         assert answer_on(connection).status == 431
+
+
+def test_json_of_countless_lists_is_refused_unparsed(serve):
+    answer = serve().call(INFER, b'{"inputs": [{"data": [' + b"[1]," * 300_000)
+    assert answer.status == 413
+    assert "one flat list" in answer.json["error"]
+
+
+def test_an_offer_of_http_2_is_passed_over(serve):
+    server, offer = serve(), {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c"}
+    whole, wanted = request(INFER, one_row(1, 2), offer), server.call(INFER, one_row(1, 2)).body
+    with server.connect() as connection:
+        for cut in len(whole), whole.index(b"{"), 20:
+            connection.sendall(whole[:cut])
+            assert server.call(READY, None, offer).status == 200  # Meanwhile that part is read.
+            connection.sendall(whole[cut:])
+            assert answer_on(connection).body == wanted
+    with server.connect(b"CONNECT m:80 HTTP/1.1\r\n\r\n") as connection:
+        assert answer_on(connection).status == 405
 
 
 def test_a_full_queue_gives_429_without_reading_the_body(serve):
@@ -101,11 +121,12 @@ def test_a_full_queue_gives_429_without_reading_the_body(serve):
 
 
 def test_large_requests_share_a_bound_that_spares_small_ones(serve):
-    server, size = serve(max_body=100_000), 100_000
+    server, size = serve("default-attbilstm", max_body=100_000), 100_000
     large = request(INFER, b" " * size)
     stalled = [server.connect(large[:-1]) for _ in range(8)]
     until(lambda: server.call(INFER, b" " * size).status == 429)
     assert server.call(INFER, one_row(1)).status == 200
+    assert server.call("/v2/models/m/predict", {"texts": ["some text"] * 400}).status == 200
     for connection in stalled:
         connection.close()
     until(lambda: server.call(INFER, b" " * size).status == 400)
@@ -162,7 +183,15 @@ def test_a_request_past_its_own_timeout_gets_504(serve):
     assert server.tap.runs == []
 
 
-def test_a_hung_engine_gives_504_and_then_is_not_ready(serve):
+def test_an_engine_that_is_only_late_stays_ready(serve):
+    server = serve(timeout=0.2)
+    with busy(server):
+        assert [server.call(INFER, one_row(1)).status for _ in range(3)] == [504] * 3
+        assert server.call(READY).status == 200
+
+
+def test_a_hung_engine_gives_504_and_then_is_not_ready(serve, monkeypatch):
+    monkeypatch.setattr("rnnx.runtime.serving.health._LEAST_HUNG_SECONDS", 0)
     server = serve(timeout=0.2)
     with busy(server):
         assert server.call(INFER, one_row(1)).status in (503, 504)
