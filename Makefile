@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.hpp' -o -name '*.h' -o -name '*.cu*')
 SENTENCES := $(wildcard ../shared/data/semeval2010-task8/TEST_FILE_FULL.TXT)
 DEMO := build/demo
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Python compiles a module when it is first imported, which is quicker than pip compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-slow fuzz gpu-check bench bench-serve
 
@@ -18,7 +21,7 @@ demo: .venv/.rnnx
 	$(BIN)/rnnx bench $(DEMO)/attbilstm.rnnx --engine cpu $(addprefix --data ,$(SENTENCES))
 
 test: .venv/.rnnx .venv/.tools .venv/.cuda
-	$(BIN)/pytest --numprocesses 2
+	$(PYTEST)
 
 lint: .venv/.rnnx .venv/.tools
 	$(BIN)/ruff check .
@@ -28,7 +31,7 @@ lint: .venv/.rnnx .venv/.tools
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) examples/*.c examples/*.cpp benchmarks/grid/*.cpp
 
 test-slow: .venv/.rnnx .venv/.tools .venv/.cuda .venv/.ray $(BIN)/tritonserver
-	$(BIN)/pytest --numprocesses 2 -m slow
+	$(PYTEST) -m slow
 	bash .ci/native
 	bash .ci/installs
 
@@ -64,7 +67,7 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.ray: constraints.txt | $(BIN)/pip
-	$(PIP) --no-compile 'ray[data,serve]' selenium
+	$(PIP) 'ray[data,serve]' selenium
 	@touch $@
 
 $(BIN)/tritonserver: .ci/triton | $(BIN)/pip

@@ -1,13 +1,18 @@
 import contextlib
+import fcntl
 import functools
+import gc
+import hashlib
 import os
 import platform
+import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import rnnx
 from rnnx.export import export_model
@@ -51,6 +56,10 @@ def pytest_configure(config):
     torch.set_num_threads(1)  # Its idle threads would spin on the other worker's core.
     if not config.getoption("gpu"):  # So that the rest runs the same on every machine.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    # PyTorch builds the same table of operators for every export, in a third of its time.
+    ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -122,16 +131,18 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def exported(tmp_path_factory):
-    """Exports once for each key."""
-    paths = {}
+def exported(tmp_path_factory, pytestconfig):
+    """Exports once for each key, for all workers."""
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if hasattr(pytestconfig, "workerinput") else own
 
     def export(key, module, **options):
-        if key not in paths:
-            paths[key] = export_model(
-                module, tmp_path_factory.mktemp("bundle") / "m.rnnx", **options
-            )
-        return paths[key]
+        folder = root / f"bundle-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}"
+        folder.mkdir(exist_ok=True)
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            path = folder / "m.rnnx"
+            return path if path.exists() else export_model(module, path, **options)
 
     return export
 

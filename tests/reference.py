@@ -1,6 +1,10 @@
 """The models' equations in NumPy float64, a row and a step at a time. Shares no code with rnnx."""
 
+import zlib
+
 import numpy as np
+
+_KNOWN = {}
 
 
 def sigmoid(x):
@@ -40,6 +44,16 @@ def lstm(w, prefix, x):
 
 
 def run_row(module, row):
+    """Every engine asks for the same rows, so the answers are kept."""
+    weights = [(name, zlib.crc32(w.numpy().ravel())) for name, w in module.state_dict().items()]
+    row = np.asarray(row)
+    key = *weights, getattr(module, "in_to_out", None), row.dtype, row.shape, row.tobytes()
+    if key not in _KNOWN:
+        _KNOWN[key] = equations(module, row)
+    return _KNOWN[key]
+
+
+def equations(module, row):
     w = {name: value.double().numpy() for name, value in module.state_dict().items()}
     x = w["embedding.weight"][row] if "embedding.weight" in w else np.float64(row)
     if "fc.weight" in w:

@@ -31,7 +31,10 @@ def from_cpp(bundles: Bundles, sentences: Workload, seconds: float) -> dict[str,
         _application(bundles.built_in()) as cpp,
         load(bundles.built_in(), "cpu", threads=1) as model,
     ):
-        contestants = {"cpp": cpp, "python": lambda rows: functools.partial(model.run, rows)}
+        contestants: dict[str, Contestant] = {
+            "cpp": cpp,
+            "python": lambda rows: functools.partial(model.run, rows),
+        }
         for size in BATCHES:
             expected = model.run(rows := workload.batch(0, size))["scores"]
             if not np.array_equal(np.ctypeslib.as_array(cpp(rows)(), expected.shape), expected):

@@ -73,7 +73,7 @@ def test_a_run_writes_results_tables_and_plots(suite, tmp_path):
     assert (tuple(results["scale"]), results["failed"]) == (SCALE, {})
     assert len(results["cells"][0]["results"]) == 4
     assert tables.strip() == (tmp_path / "out/tables.md").read_text().strip()
-    assert "6 of 6 planned" in tables
+    assert "7 of 7 planned" in tables
     assert (tmp_path / "out/headline.svg").stat().st_size < 60_000
 
 

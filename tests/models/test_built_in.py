@@ -5,11 +5,13 @@ import gzip
 import pytest
 
 import rnnx
+from rnnx.runtime.engines import ENGINES
 from rnnx.runtime.scoring import Tally
 
 from shared_data import ROOT, semeval_test, shared
 
 
+@pytest.mark.parametrize("load", ENGINES, indirect=True)
 def test_the_classifier_has_its_documented_score(bundle, load):
     texts, truth = semeval_test()
     predicted = [found["label"] for found in load(bundle("default-attbilstm")).predict(texts)]

@@ -135,6 +135,7 @@ def test_kernels_are_cached_and_compiled_again_if_damaged(gpu, bundle, cache, mo
     assert np.isfinite(rnnx.load(path, "cuda").run([[1]])["scores"]).all()
 
 
+@pytest.mark.slow
 def test_the_checks_for_a_real_gpu_pass_on_the_emulator(emulator):
     """In a process of their own, where the real cuda-bindings finds the emulator's driver."""
     done = subprocess.run(
