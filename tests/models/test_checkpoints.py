@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from torch.utils import serialization
 
 import rnnx
 from rnnx.models import load_model
@@ -172,7 +173,7 @@ def test_zeroed_bytes_in_a_tensor_are_caught(tmp_path):
         load_model("bigru", path)
 
 
-def test_a_checkpoint_saved_without_crcs_loads(tmp_path, monkeypatch):
-    monkeypatch.setattr("torch.utils.serialization.config.save.compute_crc32", False)
-    torch.save(zoo.module("bigru").state_dict(), tmp_path / "p")
+def test_a_checkpoint_saved_without_crcs_loads(tmp_path):
+    with serialization.config.patch("save.compute_crc32", False):
+        torch.save(zoo.module("bigru").state_dict(), tmp_path / "p")
     assert_same_state(load_model("bigru", tmp_path / "p"), zoo.module("bigru"))
