@@ -519,6 +519,56 @@ class Sentiment(nn.Module):
         return self.fc(self.drop(torch.cat((hidden[-2, :, :], hidden[-1, :, :]), dim=1)))
 
 
+@kind(features, leaks=True)
+class MaxPooledFirst(nn.Module):
+    """It packs rows that are all of one length, too."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.pool = nn.Conv1d(5, 8, 3, padding=1), nn.MaxPool1d(3, 2, 1)
+        self.gru = nn.GRU(8, 6)
+
+    def forward(self, x):
+        x = F.max_pool1d(self.pool(self.conv(x.mT)), 2, ceil_mode=True).mT
+        return self.gru(pack(x, [x.size(1)] * x.size(0)))[1][0]
+
+
+@kind(features_and_list, leaks=True)
+class OldConstructors(nn.Module):
+    """It pools up to the longest row, too."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(5, 6)
+
+    def forward(self, x, lengths):
+        steps = pad_packed_sequence(self.gru(pack(x, np.array(lengths)))[0], True)[0]
+        ends = (torch.LongTensor(lengths) - 1).view(-1, 1, 1).expand(-1, 1, 6)
+        last = steps.gather(1, ends.type(torch.LongTensor))[:, 0]
+        mean = steps.sum(1) / torch.FloatTensor(lengths)[:, None]
+        pooled = F.max_pool1d(steps.mT, steps.size(1)) + F.adaptive_avg_pool1d(steps.mT, 1)
+        return torch.cat([last, mean, pooled.squeeze(2)], 1)
+
+
+def two_segments(batch, time):
+    second = (torch.arange(time) >= time // 2).long().repeat(batch, 1)
+    return torch.randint(1, 50, (batch, time)), second, real(lengths(batch, time), time).long()
+
+
+@kind(two_segments)
+class Segments(nn.Module):
+    """The segments' ids have the look of a mask, and the mask has not the name of one."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.segments = nn.Embedding(50, 5), nn.Embedding(2, 5)
+        self.gru = nn.GRU(5, 6, batch_first=True)
+
+    def forward(self, input_ids, token_type_ids, m):
+        steps, _ = self.gru(self.words(input_ids) + self.segments(token_type_ids))
+        return (steps * m[..., None]).sum(1)
+
+
 @kind(many_ids, fused=True)
 class Tagger(nn.Module):
     def __init__(self):

@@ -1,6 +1,7 @@
 """What each input of a user's model is: steps, a row, a state, lengths or a mask."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from rnnx.export.users.axes import Axes, Finder, completed, stated_axes
 from rnnx.export.users.ranges import Ids, Ranges, is_named_lengths, is_named_mask
 from rnnx.export.users.subject import Rejected, Subject
-from rnnx.runtime.batch import Array
+from rnnx.runtime.batch import Array, step_mask
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.manifest import Role, TensorSpec
 
@@ -34,7 +35,9 @@ def find_inputs(
         others = [s for s in specs.values() if s.role == "step" and s.axis == spec.axis]
         could = spec.role == "step" and len(others) > 1 and set(spec.item_shape) <= {1}
         if roles.get(name) == "mask" or (name not in roles and name in ranges.masks and could):
-            specs[name] = _as_mask(spec, subject.example[name], name in roles)
+            mask = _as_mask(spec, subject.example[name], name in roles)
+            if mask is spec or name in roles or _is_mask(subject, ranges, specs, mask):
+                specs[name] = mask
     vectors = [s for s in specs.values() if s.role == "row" and s.name in ranges.vectors]
     counts = [s for s in vectors if s.name not in roles and _is_lengths(subject, ranges, specs, s)]
     for index, spec in enumerate(counts):
@@ -60,12 +63,71 @@ def find_inputs(
 def _as_mask(spec: TensorSpec, values: Array, stated: bool) -> TensorSpec:
     """It holds 1 on real steps, unless the example's rows all start with 0."""
     rows = spec.rows_first(values).reshape(values.shape[spec.batch_axis], -1) != 0
+    if not rows.any() and (stated or is_named_mask(spec.name)) and "pad" not in spec.name.lower():
+        raise InputError(
+            f"{spec.name} is all zeros in the example, so it is unclear whether 0 marks the real "
+            "steps or the padding; give an example in which one row is padded"
+        )
     real = rows == rows[0, 0]
     if real[:, 0].all() and (real[:, :-1] >= real[:, 1:]).all():
         return replace(spec, role="mask", pad_value=int(not rows[0, 0]))
     if stated or is_named_mask(spec.name):  # The example is padded on the left.
         return replace(spec, role="mask", pad_value=int(not rows[:, -1].any()))
     return spec
+
+
+def _is_mask(
+    subject: Subject, ranges: Ranges, specs: Mapping[str, TensorSpec], mask: TensorSpec
+) -> bool:
+    """It has the look of one, but so may a flag for each step, or the ids of two segments."""
+    name = mask.name
+    if is_named_mask(name):
+        return True
+    rows, time = mask.rows_first(subject.example[name]).shape[:2]
+
+    def marking(length: int) -> Array:
+        real = step_mask(np.full(rows, length), time)
+        return np.ascontiguousarray(mask.graph_order(mask.derive(real)))
+
+    if _hides_steps(subject, ranges, specs, name, time, marking):
+        return True
+    if re.search("ids?$|type|segment", name, re.IGNORECASE):
+        return False
+    axes = ",".join(axis if isinstance(axis, str) else "_" for axis in mask.shape)
+    raise InputError(
+        f"{name} is ambiguous: it may mark each row's real steps, or be a value of each step; say "
+        f"which with --axes {name}=mask:{axes} or --axes {name}={axes}, or "
+        f'axes={{"{name}": "{axes}"}}'
+    )
+
+
+def _hides_steps(
+    subject: Subject,
+    ranges: Ranges,
+    specs: Mapping[str, TensorSpec],
+    name: str,
+    time: int,
+    saying: Callable[[int], Array],
+) -> bool:
+    """Whether an output stops following the later steps when this input says that rows end."""
+    example, half = ranges.lively(subject.example), (time + 1) // 2
+
+    def sees_past(length: int) -> list[bool]:
+        feed = example | {name: saying(length)}
+        changed = dict(feed)
+        for each in specs.values():
+            if each.role == "step" and each.name != name:
+                steps = each.rows_first(feed[each.name]).copy()
+                steps[:, half:] = steps[:, :1]
+                changed[each.name] = np.ascontiguousarray(each.graph_order(steps))
+        before, after = subject.run(feed), subject.run(changed)
+        return [not np.array_equal(before[key], after[key]) for key in before]
+
+    try:
+        pairs = zip(sees_past(time), sees_past(half), strict=True)
+    except Rejected:
+        return False
+    return any(whole and not cut for whole, cut in pairs)
 
 
 def _sizes(subject: Subject, specs: list[TensorSpec]) -> dict[str, int]:
@@ -79,33 +141,18 @@ def _sizes(subject: Subject, specs: list[TensorSpec]) -> dict[str, int]:
 def _is_lengths(
     subject: Subject, ranges: Ranges, specs: Mapping[str, TensorSpec], spec: TensorSpec
 ) -> bool:
-    name, example = spec.name, ranges.lively(subject.example)
+    name, values = spec.name, subject.example[spec.name]
     time = max(_sizes(subject, list(specs.values())).values())
-    if example[name].max() > time:
+    if values.max() > time:
         return False
-    if is_named_lengths(name) or subject.takes_as_lengths(name):
+    # A float may as well be the length of a trip.
+    named = is_named_lengths(name) and (values.dtype.kind == "i" or values.max() == time)
+    if named or subject.takes_as_lengths(name):
         return True
     if ids := ranges.ids(name):
         return _takes_more_with_time(subject, specs, name, ids)
-
-    def sees_past(length: int) -> list[bool]:
-        """For each output: whether it changes with the steps after the first half."""
-        feed = example | {name: np.full_like(example[name], length)}
-        changed = dict(feed)
-        for each in specs.values():
-            if each.role == "step":
-                steps = each.rows_first(feed[each.name]).copy()
-                steps[:, half:] = steps[:, :1]
-                changed[each.name] = np.ascontiguousarray(each.graph_order(steps))
-        before, after = subject.run(feed), subject.run(changed)
-        return [not np.array_equal(before[key], after[key]) for key in before]
-
-    half = (time + 1) // 2
-    try:
-        if any(whole and not cut for whole, cut in zip(*map(sees_past, (time, half)), strict=True)):
-            return True
-    except Rejected:
-        pass
+    if _hides_steps(subject, ranges, specs, name, time, lambda n: np.full_like(values, n)):
+        return True
     raise InputError(
         f"{name} is ambiguous: it may hold each row's length, or some other number; say which with "
         f'--axes {name}=lengths or --axes {name}=batch, or axes={{"{name}": "lengths"}}'

@@ -107,7 +107,7 @@ def sqrt(value: Any, /, original: Callable[[Any], float] = math.sqrt) -> Any:
     return torch.sym_float(value) ** 0.5 if symbolic else original(value)
 
 
-class _Converter(type):
+class Converter(type):
     """A class that is `kind` to `isinstance`, and keeps a symbol when it is called."""
 
     kind: Any
@@ -145,6 +145,6 @@ BUILTINS = {
     "max": functools.partial(_extreme, "max"),
     "min": functools.partial(_extreme, "min"),
     "sorted": _sorted,
-    "range": _Converter("range", (), {"kind": range}),
-    **{k.__name__: _Converter(k.__name__, (k,), {"kind": k}) for k in (int, float, list, tuple)},
+    "range": Converter("range", (), {"kind": range}),
+    **{k.__name__: Converter(k.__name__, (k,), {"kind": k}) for k in (int, float, list, tuple)},
 }

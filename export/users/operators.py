@@ -40,6 +40,10 @@ class Symbolic(TorchFunctionMode):
             pooled = _pooled_over_all(pool[1], int(pool[2]), *args, **kwargs)
             if pooled is not None:
                 return pooled
+        if name == "max_pool1d":
+            return _max_pool1d(*args, **kwargs)
+        if name == "adaptive_avg_pool1d" and args[1:] in ((1,), ((1,),), ([1],)):
+            return first.mean(-1, keepdim=True)
         return func(*args, **kwargs)
 
 
@@ -89,7 +93,25 @@ def _pooled_over_all(
     padding = options.get("padding", rest[1] if len(rest) > 1 else 0)
     if not axes or options.get("return_indices") or padding not in (0, (0,) * rank):
         return None
-    if not all(size == 1 or size == x.shape[axis - rank] for axis, size in enumerate(window)):
-        return None
     axes = [axis - rank for axis, size in enumerate(window) if varies(size) or size != 1]
+    if not all(window[axis] == x.shape[axis] for axis in axes):
+        return None
     return x.amax(axes, keepdim=True) if kind == "max" else x.mean(axes, keepdim=True)
+
+
+def _max_pool1d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    """PyTorch's own fixes the length, and that for two axes does not."""
+
+    def pair(value: Any, across: int) -> tuple[int, Any]:
+        return across, value[0] if isinstance(value, tuple | list) else value
+
+    sizes = pair(kernel_size, 1), pair(stride or kernel_size, 1), pair(padding, 0)
+    return torch.max_pool2d(input.unsqueeze(-2), *sizes, pair(dilation, 1), ceil_mode).squeeze(-2)

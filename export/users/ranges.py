@@ -15,7 +15,7 @@ from rnnx.runtime.manifest import TensorSpec
 # A number that the model takes past this is not an index into anything that it holds.
 _LARGEST_VOCABULARY = 1 << 26
 _MOST_FIELDS = 64
-_LENGTHS = re.compile(r"(lens?|lengths?|sizes?)(_|\d|$)", re.IGNORECASE)
+_LENGTHS = re.compile(r"(lens?|lengths?)(_|\d|$)", re.IGNORECASE)
 _MASK = re.compile(r"mask|(^|_)(valid|real|pad|padding)(_|\d|$)", re.IGNORECASE)
 
 
@@ -55,7 +55,7 @@ class Ranges:
             and values.ndim
             and values.dtype.kind != "b"
             and ((values >= 1) & (values == np.floor(values))).all()
-            and (values.dtype.kind == "i" or is_named_lengths(name))
+            and (values.dtype.kind == "i" or is_named_lengths(name) or "size" in name.lower())
             and len(example) > 1
         }
         self.masks = {

@@ -1,6 +1,7 @@
 """A user's module as an ONNX graph, with dynamic batch and time."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -90,18 +91,28 @@ class Trace(nn.Module):
         """For each test of a size: the nearest shapes at which it goes the other way."""
         symbols, found = self._seen.symbols, dict[tuple[int, ...], Line]()
         traced = {axis: size for axis, (_, size) in symbols.items()}
+        sizes = dict.fromkeys(symbols, range(limits.min_length, limits.max_length + 1))
+        sizes["batch"] = range(1, limits.max_batch + 1)
+
+        def fails(condition: Any, shape: Mapping[str, int]) -> bool:
+            value = condition.xreplace({symbols[axis][0]: size for axis, size in shape.items()})
+            return bool(value == False)  # noqa: E712
+
+        def flips(condition: Any, start: dict[str, int], axis: str) -> Iterator[dict[str, int]]:
+            below = [size for size in sizes[axis][: traced[axis]] if size < traced[axis]]
+            for side in below[::-1], sizes[axis][len(below) :]:
+                shapes = (start | {axis: size} for size in side)
+                yield from itertools.islice((s for s in shapes if fails(condition, s)), 1)
+
         for condition, line in self._seen.conditions:
-            for axis, (symbol, _) in symbols.items():
-                if symbol not in condition.free_symbols:
-                    continue
-                rest = condition.xreplace({s: n for s, n in symbols.values() if s != symbol})
-                sizes = range(limits.min_length, limits.max_length + 1)
-                sizes = range(1, limits.max_batch + 1) if axis == "batch" else sizes
-                below = [size for size in sizes[: traced[axis]] if size < traced[axis]]
-                for side in below[::-1], sizes[len(below) :]:
-                    flips = (n for n in side if rest.xreplace({symbol: n}) == False)  # noqa: E712
-                    if (size := next(flips, None)) is not None:
-                        found.setdefault(tuple((traced | {axis: size}).values()), line)
+            axes = [a for a, (symbol, _) in symbols.items() if symbol in condition.free_symbols]
+            shapes = [shape for axis in axes for shape in flips(condition, traced, axis)]
+            # A test of several sizes, as of their product, may hold until all of them are large.
+            largest = traced | {axis: sizes[axis][-1] for axis in axes}
+            if axes and not shapes and fails(condition, largest):
+                shapes = list(flips(condition, largest, axes[-1]))
+            for each in shapes:
+                found.setdefault(tuple(each.values()), line)
         for shape, line in list(found.items())[:_MOST_EDGES]:
             time = dict(zip(traced, shape, strict=True))
             yield str(line), time.pop("batch"), time

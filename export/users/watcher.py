@@ -28,7 +28,9 @@ docs/users-models.md rewrites stacked cells and Viterbi decoding in this way"""
 _OVER_ROWS = """A Python loop over the rows would be unrolled. Work on them all at once:
 
     mask = torch.arange(x.size(1)) < lengths[:, None]    # each row's real steps
-    last = x[torch.arange(x.size(0)), lengths - 1]       # each row's last step"""
+    last = x[torch.arange(x.size(0)), lengths - 1]       # each row's last step
+
+For pack_sequence and unpack_sequence, use pack_padded_sequence and pad_packed_sequence"""
 _ON_DATA = (
     "takes a tensor's value into Python, which a graph cannot do. "
     "Keep it a tensor, and choose with torch.where"

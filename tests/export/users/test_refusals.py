@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -58,6 +59,7 @@ def place(owner, text):
 def process_state():
     functions = rnn.pack_padded_sequence, rnn.pad_packed_sequence
     patched = nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward, math.sqrt, torch.from_numpy
+    patched += np.array, torch.LongTensor.__class__, torch.SymInt.__rmul__
     return [f.__code__ for f in functions], patched, dir(FakeTensor), dir(user_models)
 
 
@@ -137,8 +139,19 @@ def in_sevens(gru, x):
     return gru(x)[0].mean(1)
 
 
+def in_all(gru, x):
+    if len(x) * x.size(1) > 5000:  # Neither axis gets there alone.
+        return gru(x)[0][:, -1]
+    return gru(x)[0].mean(1)
+
+
 @pytest.mark.parametrize(
-    ("function", "shape"), [(in_a_window, "3 x 101"), pytest.param(in_sevens, "7 x 7", marks=slow)]
+    ("function", "shape"),
+    [
+        (in_a_window, "3 x 101"),
+        pytest.param(in_sevens, "7 x 7", marks=slow),
+        pytest.param(in_all, "256 x 20", marks=slow),
+    ],
 )
 def test_a_branch_on_a_size_is_tried_both_ways(function, shape, refusal):
     last = refusal(function).splitlines()[-1]
@@ -181,6 +194,32 @@ def test_failed_parity_names_the_first_layer_that_differs_and_the_shape(refusal,
 )
 def test_a_model_that_no_bundle_can_hold_is_told_why(function, cause, refusal):
     assert re.search(cause, refusal(function))
+
+
+class Named(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(5, 6, batch_first=True)
+
+    def forward(self, x, **more):
+        (other,) = more.values()
+        return self.gru(x)[1][0] * other.float().mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "cause"),
+    [
+        ("household_size", [[2.0], [5.0], [1.0]], "=lengths or --axes household_size=batch"),
+        ("trip_length", [[2.0], [5.0], [1.0]], "=lengths or --axes trip_length=batch"),
+        ("holiday", [[False] * 7] * 3, "=mask:batch,time or --axes holiday=batch,time"),
+        ("attention_mask", [[0] * 7] * 3, "all zeros.*one row is padded"),
+    ],
+)
+def test_what_only_looks_like_lengths_or_a_mask_is_not_taken_for_them(name, values, cause, refusal):
+    def example(*shape):
+        return {"x": torch.randn(*shape, 5), name: torch.tensor(values)}
+
+    assert re.search(cause, refusal(Named(), example))
 
 
 @pytest.mark.parametrize(
