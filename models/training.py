@@ -65,6 +65,8 @@ def train(
     rng = random.Random(recipe.seed)
     torch.manual_seed(recipe.seed)
     labels = _labels([*examples, *(held_out or ())])
+    if unseen := sorted({*labels} - {label for each in examples for label in _each(each.label)}):
+        _log.warning("note: only the held-out rows have the labels %.200s", ", ".join(unseen))
     if held_out is None:
         examples, held_out = _split(examples, recipe.held_out, rng)
     tokens, vectors = _tokens(recipe, examples)

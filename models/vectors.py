@@ -30,6 +30,8 @@ def read_vectors(
     path = Path(source)
     if path.is_dir() or (not path.exists() and _HUB_NAME.fullmatch(source)):
         entries = _table_entries(source)
+    elif ".bin" in path.suffixes:
+        raise InputError(f"{source} is binary; save the vectors as text, a word on each line")
     else:
         entries = _text_entries(path)
     found: dict[str, torch.Tensor] = {}

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch.nn.utils import rnn
 from rnnx.export.probes import Feed
 from rnnx.runtime.batch import Array
 from rnnx.runtime.errors import InputError
+
+_log = logging.getLogger("rnnx")
 
 _Path = tuple[str | int, ...]
 
@@ -44,6 +47,8 @@ class Arguments:
         if not arrays:
             raise InputError("the example holds no tensor; give the arguments of `forward`")
         self._inputs: dict[_Path, Input] = {}
+        self._numbers = {path: leaf for path, leaf in leaves.items() if type(leaf) in (int, float)}
+        self._sizes: dict[_Path, tuple[str, int]] = {}  # Those that are an input's size on an axis.
         self.example: Feed = {}
         for (path, leaf), name in zip(arrays.items(), _names(arrays, ()), strict=True):
             tensor = torch.as_tensor(leaf).detach().cpu()
@@ -53,11 +58,43 @@ class Arguments:
             self._inputs[path] = Input(name, kind, tensor.dtype)
             self.example[name] = tensor.to(graph_dtype(tensor.dtype)).numpy().copy()
 
-    def call(self, module: Callable[..., Any], value_of: Callable[[Input], Any]) -> Any:
+    def find_sizes(self, others: Sequence["Arguments"]) -> None:
+        """A number such as `seq_len` follows its axis, if `others`, at other shapes, show that."""
+        slots = [(name, axis) for name, array in self.example.items() for axis in range(array.ndim)]
+        for path, number in self._numbers.items():
+            fitting = [
+                (name, axis)
+                for name, axis in slots
+                if all(a._numbers.get(path) == a.example[name].shape[axis] for a in (self, *others))
+            ]
+            title = ".".join(map(str, path))
+            if any(other._numbers.get(path) != number for other in others):
+                if not fitting:
+                    raise InputError(
+                        f"the example's {title} changes with its shape, and a graph would fix it; "
+                        "work it out in the module, from x.size(), or make it a tensor"
+                    )
+                self._sizes[path] = fitting[0]
+            elif fitting and not others:
+                _log.warning(
+                    "%s is fixed in the graph at %s. If it is the size of %s, give the example as "
+                    "a function of (batch, time)",
+                    *(title, number, fitting[0][0]),
+                )
+
+    def call(
+        self,
+        module: Callable[..., Any],
+        tensors: Mapping[str, Any],
+        value_of: Callable[[Input], Any],
+    ) -> Any:
         def rebuilt(value: Any, path: _Path) -> Any:
             if path in self._inputs:
                 return value_of(self._inputs[path])
-            if not any(known[: len(path)] == path for known in self._inputs):
+            if path in self._sizes:
+                name, axis = self._sizes[path]
+                return tensors[name].shape[axis]
+            if not any(known[: len(path)] == path for known in (*self._inputs, *self._sizes)):
                 return value
             parts = {key: rebuilt(part, (*path, key)) for key, part in _parts(value)}
             if dataclasses.is_dataclass(value) and not isinstance(value, type):

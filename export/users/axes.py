@@ -63,8 +63,6 @@ def completed(example: Feed, stated: Axes) -> Axes:
                     f"the {axis} axis of {name} has size {size}, and that of another input "
                     f"{sizes[axis]}; correct the axes, or call a second time axis time2"
                 )
-    if "time" not in sizes:
-        raise InputError("axes names no time axis; state those of the main sequence too")
     axes = dict(stated)
     for name in example.keys() - stated.keys():
         found = [(i, a) for i, n in enumerate(example[name].shape) for a in sizes if sizes[a] == n]

@@ -1,5 +1,6 @@
 """What each input of a user's model is: steps, a row, a state, lengths or a mask."""
 
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -13,6 +14,8 @@ from rnnx.export.users.subject import Rejected, Subject
 from rnnx.runtime.batch import Array, step_mask
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.manifest import Role, TensorSpec
+
+_PADDING_MASK = re.compile(r"(\w*(attention|attn|pad|padding|input|src|seq)_?)?masks?", re.I)
 
 
 def spec_of(name: str, values: Array, axes: Mapping[int, str], **more: Any) -> TensorSpec:
@@ -29,7 +32,10 @@ def find_inputs(
 ) -> list[TensorSpec]:
     axes: Axes
     axes, roles = stated_axes(subject.example, stated)
-    axes = completed(subject.example, axes) if axes else Finder(subject, ranges, pad_to).find()
+    if any("time" in own.values() for own in axes.values()):
+        axes = completed(subject.example, axes)
+    else:
+        axes = Finder(subject, ranges, pad_to).find() | axes
     specs = {name: spec_of(name, values, axes[name]) for name, values in subject.example.items()}
     for name, spec in specs.items():
         others = [s for s in specs.values() if s.role == "step" and s.axis == spec.axis]
@@ -50,14 +56,36 @@ def find_inputs(
     for name, spec in specs.items():
         if spec.derived and (spec.axis not in times or not set(spec.item_shape) <= {1}):
             raise InputError(f"{name} cannot be the {spec.role} of {spec.axis}; correct the axes")
-    if times[0] != "time":
-        raise InputError(f"the first sequence must have the axis time, and it has {times[0]}")
+    _check_agreement(subject, [s for s in specs.values() if s.derived and s.name not in roles])
+    if times[:1] != ["time"]:
+        raise InputError("the first sequence must have the axis time; correct the axes")
     ranges.settle({spec.name for spec in specs.values() if spec.derived})
     for name, spec in specs.items():
         if not spec.derived and (ids := ranges.ids(name)):
             pad = ids.pads[0] if ids.pads and spec.role == "step" else ids.least
             specs[name] = replace(spec, vocabulary=ids.vocabulary, pad_value=pad)
     return list(specs.values())
+
+
+def _check_agreement(subject: Subject, derived: list[TensorSpec]) -> None:
+    """The runtime makes an axis's lengths and masks from one count, so they must be that."""
+
+    def counts(spec: TensorSpec) -> list[int]:
+        values = spec.rows_first(subject.example[spec.name])
+        values = values if spec.role == "lengths" else values != spec.pad_value
+        return [int(row.sum()) for row in values]
+
+    for one, other in itertools.combinations(derived, 2):
+        if one.axis == other.axis and counts(one) != counts(other):
+            raise InputError(
+                f"{one.name} and {other.name} both seem to say where the rows end, and disagree in "
+                "the example; make them agree, or say which is a plain value, as in "
+                f"--axes {other.name}={_spelled(other)}"
+            )
+
+
+def _spelled(spec: TensorSpec) -> str:
+    return ",".join(axis if isinstance(axis, str) else "_" for axis in spec.shape)
 
 
 def _as_mask(spec: TensorSpec, values: Array, stated: bool) -> TensorSpec:
@@ -71,9 +99,12 @@ def _as_mask(spec: TensorSpec, values: Array, stated: bool) -> TensorSpec:
     real = rows == rows[0, 0]
     if real[:, 0].all() and (real[:, :-1] >= real[:, 1:]).all():
         return replace(spec, role="mask", pad_value=int(not rows[0, 0]))
-    if stated or is_named_mask(spec.name):  # The example is padded on the left.
-        return replace(spec, role="mask", pad_value=int(not rows[:, -1].any()))
-    return spec
+    real = rows == rows[0, -1]
+    if (stated or is_named_mask(spec.name)) and (real[:, :-1] <= real[:, 1:]).all():
+        return replace(spec, role="mask", pad_value=int(not rows[0, -1]))  # Padded on the left.
+    if stated or _PADDING_MASK.fullmatch(spec.name):  # It has holes, so only its name can tell.
+        return replace(spec, role="mask", pad_value=int("pad" in spec.name.lower()))
+    return spec  # It marks something else, such as an entity.
 
 
 def _is_mask(
@@ -93,7 +124,7 @@ def _is_mask(
         return True
     if re.search("ids?$|type|segment", name, re.IGNORECASE):
         return False
-    axes = ",".join(axis if isinstance(axis, str) else "_" for axis in mask.shape)
+    axes = _spelled(mask)
     raise InputError(
         f"{name} is ambiguous: it may mark each row's real steps, or be a value of each step; say "
         f"which with --axes {name}=mask:{axes} or --axes {name}={axes}, or "

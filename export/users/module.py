@@ -60,10 +60,12 @@ class ModuleSubject(Subject):
         self.pad_ids = [e.padding_idx for e in embeddings if e.padding_idx is not None]
         self._unflattened: dict[str, tuple[str, int, int, bool]] = {}
         self._trace: Trace | None = None
+        self._others: list[Arguments] = []  # The example at other shapes.
         if callable(example):
             self._take_examples(example)
         else:
             self._take(example)
+        self._arguments.find_sizes(self._others)
         self._check_example()
 
     def run(self, feed: Feed, exact: bool = True) -> Feed:
@@ -142,7 +144,7 @@ class ModuleSubject(Subject):
     def _forward(
         self, module: nn.Module, tensors: Mapping[str, Any], value_of: Callable[[Input], Any]
     ) -> dict[str, Tensor]:
-        results = self._arguments.results(self._arguments.call(module, value_of))
+        results = self._arguments.results(self._arguments.call(module, tensors, value_of))
         for output, (name, batch, time, batch_first) in self._unflattened.items():
             sizes = tensors[name].shape[batch], tensors[name].shape[time]
             results[output] = results[output].unflatten(0, sizes if batch_first else sizes[::-1])
@@ -178,7 +180,8 @@ class ModuleSubject(Subject):
                 break
         changed = []
         for shape in (_ROWS + 2, time), (_ROWS, 2 * time + 3):
-            other = Arguments(self._float32, example(*shape)).example
+            self._others.append(Arguments(self._float32, example(*shape)))
+            other = self._others[-1].example
             if [(n, v.ndim) for n, v in other.items()] != [
                 (n, v.ndim) for n, v in self.example.items()
             ]:

@@ -118,7 +118,9 @@ def _bounds(size: SymInt) -> Any:
 
 
 def _may_loop(line: Line) -> bool:
-    words = r"\b(for|while|range|unbind|split|chunk|zip|enumerate|list|map|iter)\b"
+    words = (
+        r"\b(for|while|range|unbind|split|chunk|zip|enumerate|list|map|iter|(un)?pack_sequence)\b"
+    )
     return not line.text or bool(re.search(words, line.text))
 
 

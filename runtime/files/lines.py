@@ -30,7 +30,7 @@ def numbered(file: io.BufferedReader) -> Lines:
             elif _NOT_TEXT.search(line):
                 yield BadRow(number, "it holds NUL, or bytes that are not UTF-8; save it as UTF-8")
             else:
-                yield number, line
+                yield number, line.removeprefix("\ufeff")  # Files joined end to end keep theirs.
 
 
 def read(lines: Lines, columns: Columns) -> Rows:

@@ -126,9 +126,7 @@ def _recognised(head: str, columns: Columns) -> str:
         return "conllu"
     if first and re.match(r'\{\s*"|\[\s*\{', first[0] + "".join(first[1:2])):
         return "jsonl"
-    # Further down, "text" between commas is more likely a word of a plain line.
-    header = tables.split_header(first[0], "text") if first else None
-    named = columns.text or (header and header[1][1:])
+    named = columns.text or tables.is_table(first, "text")
     anywhere = columns.labelled and any(tables.split_header(line, "text") for line in first)
     return "csv" if named or anywhere else "lines"
 

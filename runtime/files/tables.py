@@ -42,8 +42,8 @@ def read(lines: Lines, columns: Columns) -> Rows:
         number, cells = row
         if width > 1 and cells == header:  # Files joined end to end.
             continue
-        if len(cells) < width or any(cells[len(header) :]):
-            remedy = "put quotes around a text that holds the separator or a line break"
+        if len(cells) < width or any(cells[width:]):
+            remedy = "name each column, and quote a text that holds the separator or a line break"
             yield BadRow(number, f"it has {len(cells)} cells, and the header {width}; {remedy}")
         elif not cells[text] or (columns.labelled and not cells[label]):
             empty = header[label if cells[text] else text]
@@ -60,6 +60,20 @@ def split_header(line: str, name: str) -> tuple[str, list[str]] | None:
         return None
     separator, cells = max(named, key=lambda split: len(split[1]))
     return separator if len(cells) > 1 else _ONE_COLUMN, cells
+
+
+def is_table(first: list[str], name: str) -> bool:
+    """Whether a file's first lines are a header with this column, perhaps under a title.
+
+    Under one, it must not be spaced as a sentence is, and the next row must fit it.
+    """
+    for index, line in enumerate(first):
+        separator, header = split_header(line, name) or ("", [])
+        below = [len(_cells(row, separator)) for row in first[index + 1 : index + 2] if header]
+        fits = below == [len(header)]
+        if len(header) > 1 and (index == 0 or (fits and f"{separator} " not in line)):
+            return True
+    return False
 
 
 def _find_header(lines: Lines, name: str) -> tuple[int, str, list[str]] | None:
@@ -149,7 +163,8 @@ def _rows(lines: Lines, separator: str, width: int) -> Iterator[tuple[int, list[
             if cells is None and len(taken) == 1 and _quoted([spaced.sub('"', line[1])], separator):
                 cells = _cells(line[1], separator)
             # Most TSV is written without quoting, and there a text may well start with a quote.
-            whole = len(taken) > 1 and all(each[1].count("\t") == width - 1 for each in taken)
+            tabs = {each[1].count("\t") for each in taken if each[1].strip()}
+            whole = len(taken) > 1 and tabs == {width - 1}
             if cells is None or (separator == "\t" and whole):
                 again.extendleft(reversed(taken[1:]))
                 cells = unquoted if separator in ("\t", _ONE_COLUMN) else None

@@ -13,7 +13,7 @@ from rnnx.export import export_model
 from rnnx.runtime.bundle import read_bundle
 
 from comparing import assert_close, assert_padded_matches, assert_rows_match, results
-from user_models import KINDS, features, ids
+from user_models import KINDS, features, ids, pack
 
 pytestmark = pytest.mark.slow
 
@@ -65,10 +65,46 @@ def test_an_ambiguous_input_is_named_and_can_be_stated(export):
     module, example = Scaled(), (torch.randn(3, 7, 5), torch.tensor([7, 2, 4]))
     with pytest.raises(rnnx.InputError, match=r"n is ambiguous.*--axes n=lengths"):
         export(module, example)
-    path = export(module, example, axes={"x": "batch,time", "n": "batch"}, max_length=50)
+    path = export(module, example, axes={"n": "batch"}, max_length=50)
     assert [spec.role for spec in read_bundle(path).manifest.inputs] == ["step", "row"]
     other = torch.randn(2, 4, 5), torch.tensor([90, -3])
     assert_padded_matches(rnnx.load(path), path, module, other)
+
+
+class Entity(Scaled):
+    def forward(self, x, e1_mask, batch_size, seq_len):
+        steps, _ = self.gru(x, torch.zeros(1, batch_size, 6))
+        return (steps * e1_mask[..., None]).sum(1) / seq_len
+
+
+def test_sizes_follow_their_axes_and_an_entitys_mask_is_a_plain_input(export):
+    def example(batch, time):
+        span = torch.zeros(batch, time)
+        span[:, 2:4] = 1
+        return torch.randn(batch, time, 5), span, batch, time
+
+    model = rnnx.load(export(module := Entity(), example, max_length=50))
+    x, span, *_ = arguments = example(5, 19)
+    got = model.run(x=list(x.numpy()), e1_mask=list(span.numpy()))
+    assert_close(got["output"], results(module, arguments)[0])
+    with pytest.raises(rnnx.InputError, match="seq_len changes with its shape"):
+        export(module, lambda batch, time: (*example(batch, time)[:3], time - 1))
+
+
+class TwoCounts(Scaled):
+    def forward(self, x, lengths, entity_len, steps):
+        return self.gru(pack(x, lengths))[1][0] * entity_len[:, None] / steps
+
+
+def test_a_second_length_is_asked_about_and_a_fixed_size_is_warned_of(export, caplog):
+    module = TwoCounts()
+    example = torch.randn(3, 7, 5), torch.tensor([7, 2, 4]), torch.tensor([1, 2, 3]), 7
+    with pytest.raises(rnnx.InputError, match=r"disagree.*--axes entity_len=batch"):
+        export(module, example)
+    assert "steps is fixed in the graph at 7" in caplog.text
+    path = export(module, example, axes={"entity_len": "batch"}, max_length=50)
+    got = rnnx.load(path).run_padded(x=example[0], lengths=example[1], entity_len=example[2])
+    assert_close(got["output"], results(module, example)[0])
 
 
 def test_a_leak_is_warned_of_and_then_changes_no_answer(export, caplog):

@@ -227,6 +227,7 @@ def test_what_only_looks_like_lengths_or_a_mask_is_not_taken_for_them(name, valu
     [
         ({"axes": {"y": "batch,time"}}, "the inputs are x"),
         ({"axes": {"x": "batch,batch"}}, "do not fit x"),
+        ({"axes": {"x": "batch"}}, "must have the axis time"),
         ({"axes": {"x": "time,batch"}}, "depends on the other rows"),
         ({"axes": "batch,time"}, "must be a dict"),
         ({"precision": "fp16"}, "export this model in fp32"),

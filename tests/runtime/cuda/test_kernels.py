@@ -40,7 +40,9 @@ def compiled(emulator, cache, tmp_path, monkeypatch):
     return compile_layer
 
 
-@pytest.mark.parametrize("chip", REAL_CHIPS)
+@pytest.mark.parametrize(
+    "chip", [pytest.param(c, marks=[] if c == 90 else pytest.mark.slow) for c in REAL_CHIPS]
+)
 def test_every_kernel_compiles_with_no_warning_and_no_spill(chip, compiled):
     for precision in ("fp32", "fp16"):
         for cell, hidden in LAYERS:

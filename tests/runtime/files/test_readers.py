@@ -92,6 +92,7 @@ def test_so_do_plain_lines_and_conllu(read, saving):
         f'id, "text" , label \n1, "{ONE}" , Other\n2, {QUOTED}, "A-B(e2,e1)"\n',
         CSV.replace("\n", ",,\n"),
         CSV.replace("Other\n", "Other\nid,text,label\n"),
+        CSV.replace("Other\n", "Other\n\ufeffid,text,label\n"),
         f'text\tlabel\n"{ONE}"\tOther\n{QUOTED}\tA-B(e2,e1)\n',
     ],
 )
@@ -106,6 +107,9 @@ def test_a_table_from_a_spreadsheet_gives_the_clean_result(read, data):
         ("t.csv", "text\nb\nsee, text, here", ["b", "see, text, here"]),
         ("t.csv", 'id,text\n1,"a\n\nb"\n2,text', ["a\n\nb", "text"]),
         ("t.tsv", 'id\ttext\n1\t"a\n2\tb"\n3\t"c" d\n4\t"e\nf"', ['"a', 'b"', '"c" d', "e\nf"]),
+        ("t.tsv", 'id\ttext\n1\t"a\n2\tb\n\n3\tc"', ['"a', "b", 'c"']),
+        ("t", f"My reviews\n{CSV}", [ONE, TWO]),
+        ("t", "b\nsee, text, here\nc, d, e", ["b", "see, text, here", "c, d, e"]),
         ("t.jsonl", '"a"\n{" Text": "b"}\n{"tokens": ["c"]}', ["a", "b", ["c"]]),
         ("t.txt", "text\n# a\n{b}\nc\u2028d", ["text", "# a", "{b}", "c\u2028d"]),
         ("t.conllu", word(1, "a") + word(1, "b").replace("\t", "  "), [["a"], ["b"]]),
@@ -114,6 +118,11 @@ def test_a_table_from_a_spreadsheet_gives_the_clean_result(read, data):
 )
 def test_no_text_is_cut_or_merged(read, name, data, texts):
     assert [row.value for row in read(name, data)] == texts
+
+
+def test_a_text_that_spills_into_an_unnamed_column_is_not_cut_short(read):
+    refused, last = read("t.csv", "id,text,\n1,Good start, awful end\n2,fine,\n")
+    assert (type(refused), refused.line, last.value) == (BadRow, 2, "fine")
 
 
 def test_semevals_format_is_known_though_its_first_sentence_is_broken(read):
