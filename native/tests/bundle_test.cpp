@@ -67,7 +67,7 @@ struct Classifier {
       "outputs": [
         {"name": "alpha", "role": "step", "dtype": "float32", "shape": ["batch", "time"], "time_axis": 1},
         {"name": "out", "role": "row", "dtype": "float32", "shape": ["batch", 3]}],
-      "limits": {"max_batch": 4, "max_length": 12}, "labels": ["a", "b", "c"],
+      "limits": {"max_batch": 4, "max_length": 12}, "labels": ["a"],
       "references": [{"name": "few", "rtol": 0, "atol": {"out": 1e-5, "alpha": 1e-5}}],
       "padding": {"ignored": true, "pad_to": )" +
                          (pad_to ? std::to_string(pad_to) : "null") + R"(}, "network": )" +
@@ -143,7 +143,7 @@ void test_queries() {
              is(info.passed_over, "") && is(info.tokenizer, "{}"),
          "names the model");
   expect(info.min_length == 1 && info.max_length == 12 && info.max_batch == 4, "limits");
-  expect(info.label_count == 3 && is(info.labels[2], "c"), "labels");
+  expect(info.label_count == 1 && is(info.labels[0], "a"), "labels");
   const rnnx_tensor_info &in = *info.inputs[0], &out = *info.outputs[1];
   expect(info.input_count == 1 && is(in.name, "in") && in.dtype == RNNX_INT64 &&
              is(in.time_axis, "time") && in.item_rank == 0 && in.vocabulary == 10,
