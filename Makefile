@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # Python compiles a module when it is first imported, which is quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-slow fuzz gpu-check bench bench-serve
+.PHONY: demo test lint test-slow test-native test-installs fuzz gpu-check bench bench-serve
 
 demo: .venv/.rnnx
 	@printf '\n== Export the trained AttBiLSTM to ONNX, and check it against PyTorch\n'
@@ -32,8 +32,10 @@ lint: .venv/.rnnx .venv/.tools
 
 test-slow: .venv/.rnnx .venv/.tools .venv/.cuda .venv/.ray $(BIN)/tritonserver
 	$(PYTEST) -m slow
-	bash .ci/native
-	bash .ci/installs
+	$(MAKE) --jobs 2 --output-sync test-native test-installs
+
+test-native test-installs: test-%: .venv/.rnnx .venv/.tools .venv/.cuda
+	bash .ci/$*
 
 fuzz: .venv/.rnnx .venv/.tools
 	bash .ci/fuzz 600
