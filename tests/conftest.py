@@ -165,8 +165,8 @@ def bundle(exported):
 def users_bundle(exported):
     """The bundle of one of the users' kinds, from a single example."""
 
-    def get(name):
-        kind = KINDS[name]
+    def get(name, kinds=KINDS):
+        kind = kinds[name]
         example = kind.arguments(3, 7)
         return exported(name, kind.module(), example=example, max_batch=16, max_length=300)
 

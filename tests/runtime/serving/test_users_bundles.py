@@ -45,13 +45,8 @@ every_kind = pytest.mark.parametrize(
 
 
 @pytest.fixture(scope="module")
-def path_of(exported):
-    def get(name):
-        kind = KINDS[name]
-        example = kind.arguments(3, 7)
-        return exported(name, kind.module(), example=example, max_batch=16, max_length=300)
-
-    return get
+def path_of(users_bundle):
+    return functools.partial(users_bundle, kinds=KINDS)
 
 
 def engines(name):
