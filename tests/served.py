@@ -159,6 +159,18 @@ def through_tritonclient(client, model, arrays, binary=True, **options):
     return {name: result.as_numpy(name) for name in names}
 
 
+def triton_batches(client, model, rows):
+    """The size of each run. Triton counts a run after answering it, so this waits for `rows`."""
+
+    def sizes():
+        (statistics,) = client.get_inference_statistics(model)["model_stats"]
+        counted = statistics["batch_stats"]
+        return [s["batch_size"] for s in counted for _ in range(s["compute_infer"]["count"])]
+
+    until(lambda: sum(sizes()) >= rows)
+    return sizes()
+
+
 def triton_config(folder):
     """Through Triton's own schema, which refuses unknown fields and values."""
     from google.protobuf import text_format

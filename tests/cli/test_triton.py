@@ -88,8 +88,7 @@ def test_real_triton_batches_different_lengths_on_our_engine(run, bundle):
             result = call.get_result()
             for name in wanted:
                 np.testing.assert_allclose(result.as_numpy(name), [wanted[name][index]], atol=1e-5)
-        (statistics,) = client.get_inference_statistics("m")["model_stats"]
-    assert [each["batch_size"] for each in statistics["batch_stats"]] == [12]
+        assert served.triton_batches(client, "m", 12) == [12]
 
 
 @pytest.mark.slow

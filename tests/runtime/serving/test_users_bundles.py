@@ -66,6 +66,11 @@ def cases(name, manifest):
     return [(dict(zip(names, arrays(each), strict=True)), results(module, each)) for each in given]
 
 
+def rows_in_cases(name, manifest):
+    first = manifest.inputs[0]
+    return sum(each[first.name].shape[first.batch_axis] for each, _ in cases(name, manifest))
+
+
 def assert_all_close(outputs, wanted):
     for got, values in zip(outputs.values(), wanted, strict=True):
         assert_close(got, values)
@@ -168,9 +173,7 @@ def triton(path_of, tmp_path_factory):
     for name in NAMES:
         (links / name).symlink_to(path_of(name))
         write_repository(links / name, repository, "--threads", "1")
-        manifest = read_bundle(path_of(name)).manifest
-        first = manifest.inputs[0]
-        rows = sum(each[first.name].shape[first.batch_axis] for each, _ in cases(name, manifest))
+        rows = rows_in_cases(name, read_bundle(path_of(name)).manifest)
         waiting = f"{{ preferred_batch_size: {rows} max_queue_delay_microseconds: 20000000 }}"
         config = Path(repository, name, "config.pbtxt")
         config.write_text(config.read_text().replace("batching { }", f"batching {waiting}"))
@@ -198,5 +201,5 @@ def test_real_triton_merges_them_with_the_batch_on_the_first_axis(name, path_of,
         result = call.get_result()
         for spec, values in zip(manifest.outputs, wanted, strict=True):
             assert_close(result.as_numpy(spec.name), for_triton(spec, values))
-    (statistics,) = triton.get_inference_statistics(name)["model_stats"]
-    assert statistics["execution_count"] == 1
+    rows = rows_in_cases(name, manifest)
+    assert served.triton_batches(triton, name, rows) == [rows]
