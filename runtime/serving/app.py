@@ -18,7 +18,7 @@ from rnnx.runtime.serving.body import SMALL, Lease, Memory, Receive, read_body
 from rnnx.runtime.serving.endpoint import Endpoint, Settings
 from rnnx.runtime.serving.kserve import VERSION, Form, parse_json, show
 from rnnx.runtime.serving.page import page
-from rnnx.runtime.serving.replies import JSON, Refusal, Reply, failure, reply, success
+from rnnx.runtime.serving.replies import CLOSE, JSON, Refusal, Reply, failure, reply, success
 from rnnx.runtime.serving.watch import Watch
 
 _log = logging.getLogger("rnnx")
@@ -90,7 +90,7 @@ class App:
                 self.memory.held -= lease.size
             endpoint.meter.answered(route, answer[0], monotonic() - start)
         if b"expect" in headers and answer[0] != 200:  # The promised body may never come.
-            answer[1].append((b"connection", b"close"))
+            answer[1].append(CLOSE)
         return answer
 
     def _get(self, method: str, path: str, headers: _Headers) -> Reply:

@@ -8,6 +8,7 @@ Headers = list[tuple[bytes, bytes]]
 Reply = tuple[int, Headers, bytes]
 
 JSON = b"application/json"
+CLOSE = (b"connection", b"close")
 
 
 class Refusal(Exception):

@@ -8,7 +8,6 @@ import resource
 import signal
 import socket
 import sys
-from http import HTTPStatus
 from time import monotonic
 from types import FrameType
 from typing import Any, Literal
@@ -16,11 +15,15 @@ from typing import Any, Literal
 import httptools
 import uvicorn
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.serving.app import App
-from rnnx.runtime.serving.replies import failure
+from rnnx.runtime.serving.replies import CLOSE, Headers, failure
 
 _log = logging.getLogger("rnnx")
 
@@ -125,22 +128,36 @@ class _Flow(FlowControl):
             super().resume_reading()
 
 
-class _Corked:
-    """A transport that sends a reply's head with its body. Apart, they cost a packet each."""
+async def _answer(app: App, cycle: RequestResponseCycle) -> None:
+    """Uvicorn's `run_asgi`, for an app whose replies are whole and need no checking.
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._write = transport.write
-        self.close, self.is_closing = transport.close, transport.is_closing
-        self._head = b""
+    Its `send` would cost a tenth of a short request, and a packet each for the head and the body.
+    """
+    scope = cycle.scope
+    try:
+        status, headers, body = await app.respond(scope["path"], scope, cycle.receive)
+        if cycle.flow.write_paused and not cycle.disconnected:
+            await cycle.flow.drain()
+        if cycle.disconnected:
+            return
+        if CLOSE in headers:
+            cycle.keep_alive = False
+        elif not cycle.keep_alive:
+            headers = [*headers, CLOSE]
+        cycle.response_started = cycle.response_complete = True
+        cycle.transport.write(_wire(status, cycle.default_headers + headers, body))
+        if not cycle.keep_alive:
+            cycle.transport.close()
+        cycle.on_response()
+    except BaseException:
+        cycle.transport.close()
+        raise
+    finally:
+        del cycle.on_response  # Or the connection and its last request would keep each other.
 
-    def write(self, data: bytes) -> None:
-        if self._head:
-            head, self._head = self._head, b""
-            self._write(head + data)
-        elif data.startswith(b"HTTP/1.1 100"):
-            self._write(data)
-        else:
-            self._head = data
+
+def _wire(status: int, headers: Headers, body: bytes) -> bytes:
+    return b"\r\n".join([STATUS_LINE[status][:-2], *map(b": ".join, headers), b"", body])
 
 
 class _Connection(HttpToolsProtocol):
@@ -153,7 +170,6 @@ class _Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self.pipeline)
-        self._corked: Any = _Corked(transport)
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
@@ -162,8 +178,6 @@ class _Connection(HttpToolsProtocol):
         if self.cycle is not cycle:
             self._head_bytes = 0
             self._requests += 1
-            if self.cycle.scope["method"] == "POST":  # Whose reply always has a body.
-                self.cycle.transport = self._corked
         elif self._head_bytes > _MAX_HEAD_BYTES:
             self._refuse(431, _LONG_HEAD)
 
@@ -201,6 +215,13 @@ class _Connection(HttpToolsProtocol):
             else:
                 self.transport.abort()
 
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        if cycle.scope["method"] != "POST":
+            return super()._start_asgi_task(cycle, app)
+        task = self.loop.create_task(_answer(app, cycle))
+        task.add_done_callback(self.tasks.discard)
+        self.tasks.add(task)
+
     def _parse(self, data: bytes) -> None:
         """Java's client and `curl --http2` offer an upgrade, at which the parser skips the body."""
         while True:
@@ -237,7 +258,5 @@ class _Connection(HttpToolsProtocol):
         cycle = self.cycle
         answered = cycle and cycle.scope is self.scope and cycle.response_started
         if self.scope and not answered and not self.transport.is_closing():
-            _, headers, body = failure(status, cause, (b"connection", b"close"))
-            head = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode()]
-            self.transport.write(b"\r\n".join([*head, *map(b": ".join, headers), b"", body]))
+            self.transport.write(_wire(*failure(status, cause, CLOSE)))
         self.transport.close()

@@ -77,6 +77,19 @@ def test_a_client_that_asks_first_is_told_to_go_on(serve):
         assert answer_on(connection).status == 200
 
 
+@pytest.mark.parametrize(
+    ("headers", "version"), [({"Connection": "close"}, b"1.1"), ({}, b"1.0")], ids=["asked", "old"]
+)
+def test_a_connection_that_is_not_kept_ends_after_its_reply(serve, headers, version):
+    sent = request(INFER, one_row(1, 2), headers).replace(b"HTTP/1.1", b"HTTP/" + version)
+    with serve().connect(sent) as connection:
+        answer = answer_on(connection)
+        assert connection.recv(1) == b""
+    assert answer.outputs["attention"].size == 2
+    assert answer.headers.get_all("connection") == ["close"]
+    assert "date" in answer.headers
+
+
 def test_padding_cannot_ask_for_a_vast_reply(serve):
     body = tensors(x=np.zeros((1, 200, 9), np.float32), lengths=np.int32([1]))
     answer = serve("bigru", max_body=20_000).call(INFER, body)
