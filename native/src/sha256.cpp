@@ -30,25 +30,30 @@ constexpr uint32_t kRounds[64] = {
     0x19a4c116, 0x1e376c08, 0x2748774c, 0x34b0bcb5, 0x391c0cb3, 0x4ed8aa4a, 0x5b9cca4f, 0x682e6ff3,
     0x748f82ee, 0x78a5636f, 0x84c87814, 0x8cc70208, 0x90befffa, 0xa4506ceb, 0xbef9a3f7, 0xc67178f2};
 
+// Unrolled, so that the state stays in registers and the schedule overlaps the rounds.
 void compress_portably(State& state, const char* blocks, size_t count) {
   using std::rotr;
   for (; count--; blocks += kBlock) {
-    uint32_t w[64] = {};
-    for (size_t i = 0; i < kBlock; ++i) w[i / 4] = w[i / 4] << 8 | uint8_t(blocks[i]);
-    for (size_t i = 16; i < 64; ++i) {
-      const uint32_t x = w[i - 15], y = w[i - 2];
-      w[i] = w[i - 16] + (rotr(x, 7) ^ rotr(x, 18) ^ x >> 3) + w[i - 7] +
-             (rotr(y, 17) ^ rotr(y, 19) ^ y >> 10);
-    }
-    State v = state;
+    uint32_t w[16];
+    auto [a, b, c, d, e, f, g, h] = state;
+#pragma GCC unroll 64
     for (size_t i = 0; i < 64; ++i) {
-      const auto [a, b, c, d, e, f, g, h] = v;
+      uint32_t& word = w[i % 16];
+      if (i < 16) {
+        const auto byte = [&](size_t at) { return uint32_t{uint8_t(blocks[4 * i + at])}; };
+        word = byte(0) << 24 | byte(1) << 16 | byte(2) << 8 | byte(3);
+      } else {
+        const uint32_t x = w[(i - 15) % 16], y = w[(i - 2) % 16];
+        word += (rotr(x ^ rotr(x, 11), 7) ^ x >> 3) + w[(i - 7) % 16] +
+                (rotr(y ^ rotr(y, 2), 17) ^ y >> 10);
+      }
       const uint32_t t =
-          h + (rotr(e, 6) ^ rotr(e, 11) ^ rotr(e, 25)) + ((e & f) ^ (~e & g)) + kRounds[i] + w[i];
-      const uint32_t u = (rotr(a, 2) ^ rotr(a, 13) ^ rotr(a, 22)) + ((a & b) ^ (a & c) ^ (b & c));
-      v = {t + u, a, b, c, d + t, e, f, g};
+          h + kRounds[i] + word + (g ^ (e & (f ^ g))) + rotr(e ^ rotr(e ^ rotr(e, 14), 5), 6);
+      const uint32_t u = rotr(a ^ rotr(a ^ rotr(a, 9), 11), 2) + (b ^ ((a ^ b) & (b ^ c)));
+      h = g, g = f, f = e, e = d + t, d = c, c = b, b = a, a = t + u;
     }
-    for (size_t i = 0; i < v.size(); ++i) state[i] += v[i];
+    const State added{a, b, c, d, e, f, g, h};
+    for (size_t i = 0; i < added.size(); ++i) state[i] += added[i];
   }
 }
 
