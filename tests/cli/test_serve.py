@@ -35,7 +35,8 @@ def test_sigterm_finishes_every_accepted_request(bundle, tmp_path, workers):
     other.symlink_to(bundle("bigru"))
     with rnnx_serve(bundle("attbilstm-ids"), other, "--workers", workers) as running:
         client, process = Client(running.port), running.process
-        assert f"listening on http://127.0.0.1:{running.port}" in running.log.read_text()
+        # The first worker says so, and another may be ready before it.
+        until(lambda: f"listening on http://127.0.0.1:{running.port}" in running.log.read_text())
         assert client.call("/v2/models/a%20b").json["name"] == "a b"
         assert "torch" not in Path(f"/proc/{process.pid}/maps").read_text()
         connections = [client.connect() for _ in range(24)]

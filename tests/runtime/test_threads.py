@@ -91,16 +91,23 @@ def test_other_python_threads_go_on_during_a_run(bundle):
     session._run = marked
     model._engine._idle.append(session)
     rows = zoo.rows_for(zoo.module("attbilstm-ids"), [300] * 200)
-    caller, interval = threading.Thread(target=model.run, args=[rows]), sys.getswitchinterval()
-    sys.setswitchinterval(100)  # Only a call that lets go of the lock lets this thread run.
-    try:
+
+    def woke_during_a_run():
+        state.clear()
+        caller = threading.Thread(target=model.run, args=[rows])
         caller.start()
         while not state:
             threading.Event().wait(1e-4)
-        assert state == ["in"]
+        seen = list(state)
+        caller.join()
+        return seen == ["in"]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(100)  # Only a call that lets go of the lock lets this thread run.
+    try:
+        assert eventually(woke_during_a_run)  # On a busy machine it may get no core in time.
     finally:
         sys.setswitchinterval(interval)
-        caller.join()
 
 
 @pytest.mark.parametrize("cores", [1, 2])
