@@ -8,21 +8,22 @@ from pathlib import Path
 from rnnx.benchmarks.timing import wall_seconds
 from rnnx.runtime.errors import Unavailable, first_line
 
-# Twelve chains cover the latency of two FMA units, and fit AVX2's sixteen registers.
+# Each sum is a variable of its own: compilers leave a long array of them in memory.
 _SOURCE = """
 typedef float Vec __attribute__((vector_size(4 * LANES)));
+#define START(i) Vec sum##i = factor + (float)i;
+#define STEP(i) sum##i = sum##i * factor + term;
+#define FINISH(i) term += sum##i;
 float spin(long rounds, float seed) {
-  Vec sums[CHAINS], factor = seed - (Vec){0}, term = factor + 1;
-  for (int i = 0; i < CHAINS; ++i) sums[i] = factor + (float)i;
-  while (rounds--) {
-    _Pragma("GCC unroll 24") for (int i = 0; i < CHAINS; ++i) sums[i] = sums[i] * factor + term;
-  }
-  for (int i = 0; i < CHAINS; ++i) term += sums[i];
+  Vec factor = seed - (Vec){0}, term = factor + 1;
+  EACH(START)
+  while (rounds--) { EACH(STEP) }
+  EACH(FINISH)
   for (int i = 0; i < LANES; ++i) seed += term[i];
   return seed;
 }
 """
-# Lanes, chains and flags.
+# Lanes, chains and flags. The chains cover the latency of the FMA units, and fit the registers.
 _TARGETS: dict[str, tuple[int, int, list[str]]] = {
     "avx512": (16, 24, ["-mavx512f"]),
     "avx2": (8, 12, ["-mavx2", "-mfma"]),
@@ -39,17 +40,9 @@ class Peak:
             raise Unavailable(f"the instruction set '{target}' has no FMA")
         lanes, chains, flags = _TARGETS[isa]
         library = folder / f"peak-{isa}.so"
-        command = [
-            "cc",
-            "-O3",
-            "-ffp-contract=fast",
-            "-shared",
-            "-fPIC",
-            *flags,
-            "-o",
-            str(library),
-        ]
-        command += [f"-DLANES={lanes}", f"-DCHAINS={chains}", "-xc", "-"]
+        each = " ".join(f"DO({chain})" for chain in range(chains))
+        command = ["cc", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", *flags]
+        command += [f"-DLANES={lanes}", f"-DEACH(DO)={each}", "-o", str(library), "-xc", "-"]
         try:
             subprocess.run(command, input=_SOURCE, text=True, capture_output=True, check=True)
             self._spin = ctypes.CDLL(str(library)).spin

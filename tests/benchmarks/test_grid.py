@@ -1,4 +1,7 @@
 import json
+import platform
+import re
+import subprocess
 from collections import Counter
 
 import numpy as np
@@ -109,6 +112,20 @@ def test_a_cell_past_the_time_limit_is_listed_as_not_measured(suite):
 def test_a_failure_is_one_message_and_leaves_no_file(suite, tmp_path, arguments, cause):
     assert cause in suite(*arguments.split(" ", 1), code=1).stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86-64 instructions")
+@pytest.mark.parametrize(
+    ("isa", "register", "chains"), [("avx2", "ymm", 12), ("avx512", "zmm", 24)]
+)
+def test_the_peak_is_a_loop_of_independent_fmas_in_registers(tmp_path, isa, register, chains):
+    Peak(isa, tmp_path)
+    (library,) = tmp_path.iterdir()
+    code = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", library], text=True)
+    loop = code[code.index("vfmadd") : code.index("\n", code.rindex("vfmadd"))]
+    sums = re.findall(rf"vfmadd.*,(%{register}\d+)$", loop, re.MULTILINE)
+    assert len(sums) == len(set(sums)) == chains
+    assert "(" not in loop
 
 
 def test_with_no_compiler_the_peak_is_not_measured(tmp_path, monkeypatch):
