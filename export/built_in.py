@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import safetensors.numpy
 import torch
 
@@ -31,6 +32,8 @@ _NAMES = {AttBiLSTM: "attbilstm", BiGRU: "bigru", Rnn: "rnn"}
 
 class BuiltInExport:
     """Exports a built-in model. The constructor makes the manifest, and `run` does the rest."""
+
+    graph: ir.Model  # `run` leaves the traced fp32 graph here.
 
     def __init__(self, module: RecurrentModel, options: ExportOptions) -> None:
         if options.pad_id is not None and options.pad_to is None:
@@ -64,7 +67,8 @@ class BuiltInExport:
     def run(self, samples: list[Probe]) -> Bundle:
         manifest = self.manifest
         _log.info("tracing the graph")
-        variants = Variants(trace_built_in(self._module, manifest), manifest.precision)
+        self.graph = trace_built_in(self._module, manifest)
+        variants = Variants(self.graph, manifest.precision)
         _log.info("checking parity with PyTorch")
         gate = Gate(self.oracle, manifest, [*probes(manifest), *samples])
         draft, columns = gate.check_graphs(variants)

@@ -8,16 +8,13 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import safetensors.numpy
 
-from rnnx.export.fusion.from_graph import describe_graph
-from rnnx.export.fusion.terms import NotFusable
 from rnnx.export.graph.build import finished
-from rnnx.export.graph.variants import Variants
 from rnnx.export.options import ExportOptions
-from rnnx.export.parity.gate import Column, Gate, ParityError
+from rnnx.export.parity.gate import Gate, ParityError
 from rnnx.export.parity.model_oracle import AS_TRACED, SourceOracle
 from rnnx.export.parity.probes import Draw, Probe, full_probe, probes
+from rnnx.export.proof import proven_bundle
 from rnnx.export.samples import example_probes, feed_by_position
 from rnnx.export.signature.input_roles import find_inputs
 from rnnx.export.signature.output_shapes import find_max_length, find_min_length, find_outputs
@@ -26,8 +23,7 @@ from rnnx.export.signature.value_ranges import ValueRanges
 from rnnx.export.sources.base import InputRejected, SourceModel
 from rnnx.export.sources.torch_module import ModuleSource
 from rnnx.runtime.bundle.manifest import Limits, Manifest, Padding, TensorSpec
-from rnnx.runtime.bundle.reader import LOWERED_GRAPH, WEIGHTS, Bundle
-from rnnx.runtime.engines.trt.builder import why_not_buildable
+from rnnx.runtime.bundle.reader import Bundle
 from rnnx.runtime.errors import InputError
 
 _log = logging.getLogger("rnnx")
@@ -36,12 +32,14 @@ _log = logging.getLogger("rnnx")
 class UserModelExport:
     """Exports a user's model. The constructor finds its manifest, and `run` does the rest."""
 
+    graph: ir.Model  # `run` leaves the traced fp32 graph here.
+
     def __init__(self, source: SourceModel, options: ExportOptions) -> None:
         pad_to, pad_id, limits = options.pad_to, options.pad_id, options.limits
         self._source, self._ranges = source, ValueRanges(source, pad_id)
         inputs = find_inputs(source, self._ranges, options.axes, pad_to)
-        self._draw: Draw = functools.partial(self._ranges.draw, inputs)
-        self._full = full = functools.partial(full_probe, "equal rows", inputs, self._draw)
+        self.draw: Draw = functools.partial(self._ranges.draw, inputs)
+        self._full = full = functools.partial(full_probe, "equal rows", inputs, self.draw)
         self._time = time = {
             spec.axis: pad_to or source.example[spec.name].shape[spec.time_axis]
             for spec in inputs
@@ -124,27 +122,14 @@ class UserModelExport:
         samples: list[Probe],
     ) -> Bundle:
         """`branches` has each line that tests a size, with a probe that takes its other side."""
-        manifest, precision = self.manifest, self.manifest.precision
+        manifest = self.manifest
         more = [replace(p, short=False) for _, p in branches if self._source.accepts(p.feed)]
         if more:
             more.append(replace(traced, title=AS_TRACED, short=False))
         oracle = SourceOracle(self._source, manifest, branches)
         gate = Gate(oracle, manifest, [*self._probes(manifest), *more, *samples])
-        draft, columns = gate.check_graphs(Variants(graph, precision))
-        gate.require(columns)
-        try:
-            draft, column = _fused(gate, draft, graph)
-            columns.append(column if precision == "fp32" else gate.check_fused(draft, precision))
-        except NotFusable as reason:
-            if precision == "int8":
-                raise InputError(
-                    f"int8 is for the fused cpu engine, which cannot run this model: {reason}; "
-                    "export in fp32"
-                ) from reason
-            _log.info("a graph engine will run this model, and not the fused ones: %s", reason)
-            draft = _unsupported_by("fused", str(reason), draft)
-        draft = gate.with_findings(draft, columns)
-        return draft if precision == "int8" else _tried_on_tensorrt(draft)
+        self.graph = graph
+        return proven_bundle(gate, graph, manifest.precision)
 
     def _limits(self, wanted: Limits, stated: bool, outputs: list[TensorSpec]) -> Limits:
         """Narrows the wanted limits to the lengths that the model really takes."""
@@ -175,7 +160,7 @@ class UserModelExport:
     def _probes(self, manifest: Manifest, small: bool = False) -> Iterator[Probe]:
         """Yields the gate's probes, without their extra padding where the model rejects it."""
         oracle = SourceOracle(self._source, manifest)
-        for probe in probes(manifest, self._draw):
+        for probe in probes(manifest, self.draw):
             if small and not probe.small:
                 continue
             tight = probe.take(np.arange(probe.rows), trim=True)
@@ -185,30 +170,3 @@ class UserModelExport:
                 except InputRejected:
                     probe = tight
             yield probe
-
-
-def _fused(gate: Gate, draft: Bundle, graph: ir.Model) -> tuple[Bundle, Column]:
-    """Adds the graph's description for the fused engines, which must also pass the gate in fp32."""
-    network, weights = describe_graph(graph, draft.manifest)
-    stored = {name: np.ascontiguousarray(w, np.float32) for name, w in weights.items()}
-    files = {**draft.files, WEIGHTS: safetensors.numpy.save(stored)}
-    fused = Bundle(replace(draft.manifest, network=network), files)
-    if not (column := gate.check_fused(fused, "fp32")).passed:
-        raise NotFusable("; ".join(["the cpu engine fails the parity check", *column.problems[:1]]))
-    return fused, column
-
-
-def _tried_on_tensorrt(draft: Bundle) -> Bundle:
-    if not (reason := why_not_buildable(draft)):
-        return draft
-    plain = draft.without(LOWERED_GRAPH)
-    if LOWERED_GRAPH in draft.files and not why_not_buildable(plain):
-        _log.warning("TensorRT takes only the plain graph of this model, which is slow: %s", reason)
-        return plain
-    _log.warning("the trt engine cannot run this model: %s", reason)
-    return _unsupported_by("trt", reason, draft)
-
-
-def _unsupported_by(engine: str, reason: str, draft: Bundle) -> Bundle:
-    reasons = {**draft.manifest.obstacles, engine: reason}
-    return replace(draft, manifest=replace(draft.manifest, obstacles=reasons))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
@@ -17,13 +17,16 @@ FORMAT_VERSION = 2
 PRECISIONS = ("fp32", "fp16", "int8")
 DTYPES = ("float32", "int32", "int64", "bool")
 
+# The last input of a kernel graph that has `Kernels.lengths`: int32, one length for each row.
+KERNEL_LENGTHS = "rnnx.lengths"
+
 _BLANK = "0" * 64  # The checksum is computed with this in its place.
 
 Role = Literal["step", "row", "lengths", "mask", "state"]
 Steps = int | Mapping[str, int]  # A padded length, either for all time axes or for each by name.
 _Lengths = TypeVar("_Lengths", int, NDArray[np.int64])
 
-_Part = TypeVar("_Part", "TensorSpec", "Limits", "Padding", "Manifest")
+_Part = TypeVar("_Part", "TensorSpec", "Limits", "Padding", "Streaming", "Manifest")
 
 
 @dataclass(frozen=True)
@@ -143,7 +146,28 @@ class Network(TypedDict):
     attention_output: NotRequired[str]
     tanh_states: NotRequired[bool]
     tanh_pooled: NotRequired[bool]
-    quantization: NotRequired[str]  # The arithmetic of int8: "equalized", or by default "plain".
+    quantization: NotRequired[str]  # The arithmetic of a lower precision; see docs/native.md.
+
+
+class Kernels(TypedDict):
+    """Describes the graph in which rnnx's own operator stands in for recurrent nodes."""
+
+    layers: list[str]  # A description of each node that was replaced, for `rnnx inspect`.
+    arithmetic: str  # The arithmetic that passed the gate; see docs/native.md.
+    lengths: bool  # The graph takes `KERNEL_LENGTHS`, and then ignores padding.
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """How a model carries its state from one chunk to the next. Every state starts as zeros."""
+
+    states: dict[str, str]  # Each state input, and the output that gives its next value.
+    # The state inputs that the model itself lacks. If there are any, streams have their own graphs.
+    lifted: list[TensorSpec] = field(default_factory=list)
+    frame: int = 1  # A chunk's length must be a multiple of this.
+    # These two say of the streams' own graphs what `Padding.ignored` and `Manifest.kernels` say.
+    ignores_padding: bool = False
+    kernels: Kernels | None = None
 
 
 @dataclass(frozen=True)
@@ -161,7 +185,13 @@ class Manifest:
     # steps. The file stores the opposite of this flag, as `padding.kept`.
     built_in: bool = field(kw_only=True)
     entity_marks: EntityMarks | None = field(default=None, kw_only=True)
-    obstacles: dict[str, str] = field(default_factory=dict)  # Why an engine cannot run the model.
+    kernels: Kernels | None = field(default=None, kw_only=True)
+    stream: Streaming | None = field(default=None, kw_only=True)
+    # The scalar inputs of an ONNX file that export has fixed, with their values.
+    constants: dict[str, float] = field(default_factory=dict, kw_only=True)
+    longest_proved: int = field(default=0, kw_only=True)  # The longest row that the gate ran.
+    # Why the model lacks an engine ("fused", "trt") or an ability ("kernels", "batch", "stream").
+    obstacles: dict[str, str] = field(default_factory=dict)
     references: list[dict[str, Any]] = field(default_factory=list)
     parity: list[dict[str, Any]] = field(default_factory=list)
     samples: int = 0  # How many rows of the user's samples the gate ran.
@@ -171,8 +201,28 @@ class Manifest:
 
     @cached_property
     def sequence(self) -> TensorSpec:
-        """The first per-step input."""
-        return next(spec for spec in self.inputs if spec.role == "step")
+        """The first per-step input, or the first input of a model that has no time axis."""
+        return next((spec for spec in self.inputs if spec.role == "step"), self.inputs[0])
+
+    @cached_property
+    def for_streams(self) -> "Manifest":
+        """The manifest of the graphs that streams run, in which every state is a tensor."""
+        stream = self.stream
+        if stream is None or not stream.lifted:
+            return self
+        following = [replace(spec, name=stream.states[spec.name]) for spec in stream.lifted]
+        return replace(
+            self,
+            inputs=[*self.inputs, *stream.lifted],
+            outputs=[*self.outputs, *following],
+            limits=replace(self.limits, min_length=stream.frame),
+            padding=Padding(stream.ignores_padding, None),
+            kernels=stream.kernels,
+            stream=replace(stream, lifted=[]),
+            network=None,
+            built_in=False,
+            references=[],
+        )
 
     @property
     def fused_network(self) -> Network:
@@ -206,6 +256,9 @@ def decode_manifest(data: bytes) -> Manifest:
     for key in ("inputs", "outputs"):
         stored[key] = [_from_fields(TensorSpec, spec) for spec in stored[key]]
     stored["limits"] = _from_fields(Limits, stored["limits"])
+    if stream := stored.get("stream"):
+        stream["lifted"] = [_from_fields(TensorSpec, spec) for spec in stream.get("lifted", [])]
+        stored["stream"] = _from_fields(Streaming, stream)
     stored["built_in"] = not stored["padding"].get("kept")
     stored["padding"] = _from_fields(Padding, {"pad_to": None} | stored["padding"])
     return _from_fields(Manifest, {"labels": None, "network": None} | stored)

@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,20 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from rnnx.runtime import native
+from rnnx.runtime.bundle.lowered_graph import with_weights
 from rnnx.runtime.bundle.manifest import Manifest, decode_manifest
 from rnnx.runtime.errors import BundleError, InputError
 
 MANIFEST = "manifest.json"
 GRAPH = "model.onnx"
 LOWERED_GRAPH = "tensorrt.onnx"
+KERNEL_GRAPH = "kernels.onnx"
+# The counterparts of those three graphs that take and give the states that export has lifted.
+STREAM_GRAPHS = {
+    GRAPH: "stream.onnx",
+    LOWERED_GRAPH: "stream-tensorrt.onnx",
+    KERNEL_GRAPH: "stream-kernels.onnx",
+}
 WEIGHTS = "weights.safetensors"
 REFERENCE = "reference.safetensors"
 TOKENIZER = "tokenizer.json"
@@ -39,6 +47,20 @@ class Bundle:
         if isinstance(self.files, _NativeFiles) and self.files.manifest is self.manifest:
             return self.files.handle
         return None
+
+    def graph(self, name: str) -> bytes:
+        """Returns a complete graph. Only `model.onnx` is stored with its weights."""
+        plain = self.files[GRAPH]
+        return plain if name == GRAPH else with_weights(self.files[name], plain)
+
+    def for_streams(self) -> "Bundle":
+        """Returns the bundle that a graph engine opens for streams. It has no references."""
+        if (manifest := self.manifest.for_streams) is self.manifest:
+            return self
+        files = {name: self.files[own] for name, own in STREAM_GRAPHS.items() if own in self.files}
+        files[GRAPH] = self.graph(STREAM_GRAPHS[GRAPH])
+        hashes = {name: fingerprint(data) for name, data in files.items()}
+        return Bundle(replace(manifest, files=hashes), files)
 
     def without(self, name: str) -> "Bundle":
         """Returns the bundle as it would be without this optional file."""

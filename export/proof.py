@@ -1,0 +1,64 @@
+"""Builds each form of a user's graph that an engine runs, and puts them all through the gate."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+import safetensors.numpy
+
+from rnnx.export.fusion.from_graph import describe_graph
+from rnnx.export.fusion.terms import NotFusable
+from rnnx.export.graph.variants import Variants
+from rnnx.export.parity.gate import Column, Gate
+from rnnx.runtime.bundle.reader import LOWERED_GRAPH, WEIGHTS, Bundle
+from rnnx.runtime.engines.trt.builder import why_not_buildable
+from rnnx.runtime.errors import InputError
+
+_log = logging.getLogger("rnnx")
+
+
+def proven_bundle(gate: Gate, graph: ir.Model, precision: str) -> Bundle:
+    """Returns a draft bundle of a traced fp32 graph, or raises `ParityError`."""
+    draft, columns = gate.check_graphs(Variants(graph, precision))
+    gate.require(columns)
+    try:
+        draft, column = _fused(gate, draft, graph)
+        columns.append(column if precision == "fp32" else gate.check_fused(draft, precision))
+    except NotFusable as reason:
+        if precision == "int8":
+            raise InputError(
+                f"int8 is for the fused cpu engine, which cannot run this model: {reason}; "
+                "export in fp32"
+            ) from reason
+        _log.info("a graph engine will run this model, and not the fused ones: %s", reason)
+        draft = _unsupported_by("fused", str(reason), draft)
+    draft = gate.with_findings(draft, columns)
+    return draft if precision == "int8" else _tried_on_tensorrt(draft)
+
+
+def _fused(gate: Gate, draft: Bundle, graph: ir.Model) -> tuple[Bundle, Column]:
+    """Adds the graph's description for the fused engines, which must also pass the gate in fp32."""
+    network, weights = describe_graph(graph, draft.manifest)
+    stored = {name: np.ascontiguousarray(w, np.float32) for name, w in weights.items()}
+    files = {**draft.files, WEIGHTS: safetensors.numpy.save(stored)}
+    fused = Bundle(replace(draft.manifest, network=network), files)
+    if not (column := gate.check_fused(fused, "fp32")).passed:
+        raise NotFusable("; ".join(["the cpu engine fails the parity check", *column.problems[:1]]))
+    return fused, column
+
+
+def _tried_on_tensorrt(draft: Bundle) -> Bundle:
+    if not (reason := why_not_buildable(draft)):
+        return draft
+    plain = draft.without(LOWERED_GRAPH)
+    if LOWERED_GRAPH in draft.files and not why_not_buildable(plain):
+        _log.warning("TensorRT takes only the plain graph of this model, which is slow: %s", reason)
+        return plain
+    _log.warning("the trt engine cannot run this model: %s", reason)
+    return _unsupported_by("trt", reason, draft)
+
+
+def _unsupported_by(engine: str, reason: str, draft: Bundle) -> Bundle:
+    reasons = {**draft.manifest.obstacles, engine: reason}
+    return replace(draft, manifest=replace(draft.manifest, obstacles=reasons))
