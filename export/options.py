@@ -19,6 +19,8 @@ class ExportOptions:
     length_stated: bool  # Whether the user gave `max_length`, which may then not be lowered.
     pad_to: int | None
     pad_id: int | None
+    method: str  # The module's method that is exported.
+    state: Mapping[str, str]  # Each state input that the user named, and the output that feeds it.
 
     @classmethod
     def checked(
@@ -29,6 +31,8 @@ class ExportOptions:
         max_length: int | None,
         pad_to: int | None,
         pad_id: int | None,
+        method: str | None = None,
+        state: Mapping[str, str] | None = None,
     ) -> Self:
         if precision not in PRECISIONS:
             raise InputError(
@@ -36,6 +40,12 @@ class ExportOptions:
             )
         if not isinstance(axes, Mapping | None):
             raise InputError('axes must be a dict, as in {"x": "batch,time"}')
+        if not isinstance(method, str | None):
+            raise InputError('method must be the name of a method, as in "decode"')
+        if not isinstance(state, Mapping | None) or not all(
+            isinstance(name, str) for pair in (state or {}).items() for name in pair
+        ):
+            raise InputError('state must map inputs to outputs by name, as in {"h": "next_h"}')
         if pad_to is None:
             wanted = 4096 if max_length is None else max_length
             length = whole_number("max_length", wanted, 1, _MOST_STEPS)
@@ -45,7 +55,8 @@ class ExportOptions:
             raise InputError("pad_to is also the longest row; leave max_length out")
         limits = Limits(whole_number("max_batch", max_batch, 1, _MOST_ROWS), length)
         pad_id = pad_id and whole_number("pad_id", pad_id, 0, 1 << 31)
-        return cls(precision, axes or {}, limits, max_length is not None, pad_to, pad_id)
+        stated, method = max_length is not None, method or "forward"
+        return cls(precision, axes or {}, limits, stated, pad_to, pad_id, method, state or {})
 
 
 def whole_number(name: str, value: int, least: int, most: int) -> int:

@@ -11,6 +11,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -39,8 +40,8 @@ class InputSlot:
 class Arguments:
     """The structure of one example call, which can be repeated with other tensors."""
 
-    def __init__(self, module: nn.Module, example: Any) -> None:
-        self._arguments = _bind(module, example)
+    def __init__(self, module: nn.Module, example: Any, method: str = "forward") -> None:
+        self._method, self._arguments = method, _bind(module, method, example)
         leaves = dict(_leaves(dict(self._arguments.arguments), (), _is_array))
         for path, leaf in leaves.items():
             if isinstance(leaf, rnn.PackedSequence):
@@ -50,7 +51,7 @@ class Arguments:
                 )
         arrays = {path: leaf for path, leaf in leaves.items() if _is_array(leaf)}
         if not arrays:
-            raise InputError("the example holds no tensor; give the arguments of `forward`")
+            raise InputError(f"the example holds no tensor; give the arguments of `{method}`")
         self._inputs: dict[_Path, InputSlot] = {}
         self.numbers = {path: leaf for path, leaf in leaves.items() if type(leaf) in (int, float)}
         plain = bool | int | float | str | None
@@ -91,7 +92,7 @@ class Arguments:
 
     def feed_of(self, module: nn.Module, arguments: Any) -> Feed:
         """Returns the tensors of another call, whose other arguments must equal the example's."""
-        other = Arguments(module, arguments)
+        other = Arguments(module, arguments, self._method)
         parameters = self._arguments.signature.parameters
         defaults: dict[_Path, Any] = {(name,): each.default for name, each in parameters.items()}
         for path in (self.constants.keys() | other.constants.keys()) - self._sizes.keys():
@@ -125,7 +126,9 @@ class Arguments:
 
         arguments = rebuilt(dict(self._arguments.arguments), ())
         bound = inspect.BoundArguments(self._arguments.signature, arguments)
-        return module(*bound.args, **bound.kwargs)
+        # Calling the module itself, and not `forward`, also runs its hooks.
+        function = module if self._method == "forward" else attrgetter(self._method)(module)
+        return function(*bound.args, **bound.kwargs)
 
     def results(self, returned: Any) -> dict[str, Tensor]:
         """Flattens what `forward` returned into named tensors. Packed ones become batch-first."""
@@ -166,8 +169,25 @@ def as_argument(slot: InputSlot, values: Array, floats: torch.dtype) -> Any:
     return tensor.numpy() if slot.kind is np.ndarray else slot.kind(tensor.tolist())
 
 
-def _bind(module: nn.Module, example: Any) -> inspect.BoundArguments:
-    signature = inspect.signature(module.forward)
+def _signature(module: nn.Module, method: str) -> inspect.Signature:
+    """Returns the signature of a method, which may be a submodule's, as `encoder.infer` is."""
+    function = None
+    with contextlib.suppress(AttributeError):
+        function = attrgetter(method)(module)
+    function = function.forward if isinstance(function, nn.Module) else function
+    if not callable(function) or getattr(function, "__func__", None) is nn.Module.forward:
+        kind = type(module)
+        own = [n for n in dir(kind) if callable(getattr(kind, n)) and n[0] != "_"]
+        own = [n for n in own if getattr(kind, n) is not getattr(nn.Module, n, None)]
+        raise InputError(
+            f"{kind.__name__} has no method {method}; name the one to export with --method or "
+            f"method=. It has {', '.join(own) or 'none'}"
+        )
+    return inspect.signature(function)
+
+
+def _bind(module: nn.Module, method: str, example: Any) -> inspect.BoundArguments:
+    signature = _signature(module, method)
     try:
         if isinstance(example, Mapping):
             return signature.bind(**example)
@@ -177,7 +197,7 @@ def _bind(module: nn.Module, example: Any) -> inspect.BoundArguments:
             return signature.bind(example)
         except TypeError:
             raise InputError(
-                f"the example does not fit forward{signature} ({error}); "
+                f"the example does not fit {method}{signature} ({error}); "
                 "give a tuple of its arguments, or a dict of them by name"
             ) from error
 

@@ -69,9 +69,12 @@ class ModuleSource(SourceModel):
     tolerance = 1e-9
     _trace: Trace  # This made the graph that `graphs` last yielded.
 
-    def __init__(self, module: nn.Module, origin: str, example: Any) -> None:
+    def __init__(
+        self, module: nn.Module, origin: str, example: Any, method: str = "forward"
+    ) -> None:
         """Takes over `module`, which must come from `private_copy`."""
         self.name, self.origin = type(module).__name__, origin
+        self._method = method
         self._float32 = module.requires_grad_(False)
         self._float64 = private_copy(module).double()
         embeddings = [part for part in module.modules() if isinstance(part, nn.Embedding)]
@@ -190,7 +193,7 @@ class ModuleSource(SourceModel):
         }
 
     def _use_example(self, example: Any) -> None:
-        self._arguments = Arguments(self._float32, example)
+        self._arguments = Arguments(self._float32, example, self._method)
         self.example = self._arguments.example
 
     def _use_example_function(self, function: Callable[..., Any]) -> None:
@@ -212,7 +215,7 @@ class ModuleSource(SourceModel):
         first = self.example
         ranks = [(name, values.ndim) for name, values in first.items()]
         for shape in (_EXAMPLE_ROWS + 2, time), (_EXAMPLE_ROWS, 2 * time + 3):
-            self._other_examples.append(Arguments(self._float32, example(*shape)))
+            self._other_examples.append(Arguments(self._float32, example(*shape), self._method))
             other = self._other_examples[-1].example
             if [(name, values.ndim) for name, values in other.items()] != ranks:
                 raise InputError(
