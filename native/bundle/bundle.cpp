@@ -82,6 +82,7 @@ Probe read_probe(const Bundle& bundle, const std::string& prefix, Call& call) {
     const Stored& tensor = find(bundle.stored, prefix + spec.name);
     probe.inputs.push_back(
         {spec.name.c_str(), tensor.dtype, tensor.values, int64_t(tensor.size), nullptr});
+    if (manifest.axes.empty() && !tensor.shape.empty()) probe.rows = tensor.shape[0];
     if (spec.role != Role::step) continue;
     const Stored& offsets = find(bundle.stored, prefix + spec.name + "/offsets");
     const int64_t rows = int64_t(offsets.size) - 1;
@@ -92,6 +93,7 @@ Probe read_probe(const Bundle& bundle, const std::string& prefix, Call& call) {
     probe.rows = rows;
     probe.inputs.back().offsets = offsets.as<int64_t>();
   }
+  if (probe.rows < 1) malformed("a probe has no rows");
   call.bind_inputs(probe.rows, probe.inputs);
   call.check_values();
   for (const Spec& spec : manifest.inputs) {
@@ -113,7 +115,8 @@ void read_probes(Bundle& bundle) {
     for (size_t index = 0; index < manifest.references.size(); ++index) {
       const int64_t rows =
           bundle.probes.emplace_back(read_probe(bundle, join(index, "/"), call)).rows;
-      steps += manifest.pad_to ? rows * manifest.pad_to : call.offsets[0][rows];
+      const bool ragged = !manifest.pad_to && !manifest.axes.empty();
+      steps += ragged ? call.offsets[0][rows] : rows * manifest.max_length;
       if (steps > kMostReferenceSteps) malformed("it has over ", kMostReferenceSteps, " steps");
     }
   } catch (const std::runtime_error& error) {
@@ -130,6 +133,7 @@ void require_fit(const Manifest& manifest, const Signature& signature) {
   };
   for (const Spec& spec : manifest.inputs) {
     if (spec.derived()) continue;
+    require(spec.role == Role::step, spec);
     require(spec.name == signature.input && size_t(spec.vocabulary) == signature.vocabulary, spec);
     require(spec.vocabulary ? spec.item == 1
                             : spec.dtype == RNNX_FLOAT32 && spec.item == signature.input_size,
@@ -160,7 +164,7 @@ void read_network(Bundle& bundle) try {
   fail(RNNX_INVALID_MODEL, error.what(), "; export the bundle again, or upgrade rnnx");
 }
 
-bool is_graph(const std::string& name) { return name == kGraph || name == kLoweredGraph; }
+bool is_graph(const std::string& name) { return name.ends_with(".onnx"); }
 
 void parse_file(Bundle& bundle, const std::string& name, std::string_view bytes) try {
   if (is_graph(name)) check_self_contained(bytes);
@@ -192,6 +196,16 @@ Bundle::Bundle(const std::string& folder) try : folder_(folder) {
   read_probes(*this);
 } catch (const Error& error) {
   fail(error.status, folder, ": ", error.what());
+}
+
+std::shared_ptr<const Bytes> Bundle::graph(const std::string& name, const Manifest& form) const {
+  auto complete = file(kGraph);
+  const auto add = [&](const std::string& weightless) {
+    complete = std::make_shared<const Bytes>(with_weights(*file(weightless), *complete));
+  };
+  if (form.has_lifted_states) add(stream_graph(kGraph));
+  if (name != kGraph) add(form.has_lifted_states ? stream_graph(name) : name);
+  return complete;
 }
 
 void Bundle::add_file(const std::string& name) {

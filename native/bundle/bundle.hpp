@@ -12,8 +12,14 @@ namespace rnnx {
 
 constexpr char kManifest[] = "manifest.json", kGraph[] = "model.onnx",
                kWeights[] = "weights.safetensors", kReference[] = "reference.safetensors",
-               kTokenizer[] = "tokenizer.json", kLoweredGraph[] = "tensorrt.onnx";
+               kTokenizer[] = "tokenizer.json", kLoweredGraph[] = "tensorrt.onnx",
+               kKernelGraph[] = "kernels.onnx";
 constexpr int64_t kLargestFile = int64_t{1} << 32;
+
+// Returns the name of a graph's counterpart that takes and gives the states that export lifted.
+inline std::string stream_graph(const std::string& graph) {
+  return graph == kGraph ? "stream.onnx" : "stream-" + graph;
+}
 
 // A stored reference input, and the outputs that the PyTorch module gave for it.
 struct Probe {
@@ -31,6 +37,9 @@ class Bundle {
   // Returns a file's verified contents, or null if the bundle has no such file. A large graph is
   // read and hashed again on first use, and this throws if it has been overwritten in the meantime.
   std::shared_ptr<const Bytes> file(const std::string& name) const;
+
+  // Returns kGraph or kKernelGraph with its weights, for `manifest` or manifest.for_streams().
+  std::shared_ptr<const Bytes> graph(const std::string& name, const Manifest& form) const;
 
   Manifest manifest;
   Tensors weights, stored;

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <set>
+#include <utility>
 
 #include "bundle/bundle.hpp"
 #include "bundle/json.hpp"
@@ -159,7 +160,7 @@ std::vector<Spec> parse_specs(const Json& json, Manifest& manifest, bool input) 
     }
   }
   if (specs.empty()) malformed("it has no ", key);
-  if (axes.empty() || axes.size() > kMostAxes) {
+  if (axes.size() > kMostAxes) {
     unsupported("number of time axes", std::to_string(axes.size()));
   }
   for (size_t i = 0; i < specs.size(); ++i) {
@@ -172,15 +173,58 @@ std::vector<Spec> parse_specs(const Json& json, Manifest& manifest, bool input) 
   return specs;
 }
 
-void parse_tensors(const Json& json, Manifest& manifest) {
-  manifest.inputs = parse_specs(json, manifest, true);
-  manifest.outputs = parse_specs(json, manifest, false);
+void require_distinct_names(const Manifest& manifest) {
   std::set<std::string> names;
   for (const std::vector<Spec>* specs : {&manifest.inputs, &manifest.outputs}) {
     for (const Spec& spec : *specs) {
       if (!names.insert(spec.name).second) malformed("two tensors are named '", spec.name, "'");
     }
   }
+}
+
+std::optional<KernelGraph> parse_kernels(const Json& json, const Manifest& manifest) {
+  if (json.is_null()) return std::nullopt;
+  for (const Json& layer : list(field(json, "layers"), "layers")) text(layer, "a layer");
+  text(field(json, "arithmetic"), "arithmetic");
+  const bool lengths = flag(field(json, "lengths"), "lengths");
+  if (lengths && manifest.axes.size() != 1) malformed("kernels take the lengths of one time axis");
+  return KernelGraph{lengths};
+}
+
+size_t state_index(const std::vector<Spec>& specs, const std::string& name) {
+  const auto found = std::ranges::find(specs, name, &Spec::name);
+  if (found == specs.end() || found->role != Role::row) malformed("'", name, "' is not a state");
+  return size_t(found - specs.begin());
+}
+
+void parse_stream(const Json& json, Manifest& manifest) {
+  if (json.is_null()) return;
+  if (manifest.axes.size() > 1) malformed("a stream has at most one time axis");
+  Streaming& stream = manifest.stream.emplace();
+  stream.frame = whole(field_or(json, "frame", 1), "frame", 1, manifest.max_length);
+  stream.ignores_padding = flag(field_or(json, "ignores_padding", false), "ignores_padding");
+  stream.kernels = parse_kernels(field(json, "kernels"), manifest);
+  const Json &states = field(json, "states"), lifted = field_or(json, "lifted", Json::array());
+  for (const Json& entry : list(lifted, "lifted", kMostTensors)) {
+    std::string axis;
+    const Spec& input = stream.lifted_inputs.emplace_back(parse_spec(entry, manifest, true, axis));
+    stream.lifted_outputs.emplace_back(input).name = text(field(states, input.name), "a state");
+  }
+  const Manifest whole = manifest.for_streams();
+  require_distinct_names(whole);
+  for (const Spec& output : whole.outputs) {
+    if (output.steps_for(whole.min_length) < 0) malformed("a frame is too short for the model");
+  }
+  for (const auto& [name, next] : members(states, "states")) {
+    const Streaming::State state{state_index(whole.inputs, name),
+                                 state_index(whole.outputs, text(next, "a state"))};
+    const Spec &input = whole.inputs[state.input], &output = whole.outputs[state.output];
+    if (input.item != output.item || input.dtype != output.dtype) {
+      malformed("'", output.name, "' cannot be the next value of '", name, "'");
+    }
+    stream.states.push_back(state);
+  }
+  std::ranges::sort(stream.states, {}, &Streaming::State::input);
 }
 
 void parse_limits(const Json& limits, const Json& padding, Manifest& manifest) {
@@ -197,11 +241,17 @@ void parse_limits(const Json& limits, const Json& padding, Manifest& manifest) {
 
 // Accepts only the format's own file names, so that none can lead out of the folder.
 void parse_files(const Json& json, Manifest& manifest) {
-  std::set<std::string> expected{kGraph, kReference}, listed;
+  std::set<std::string> expected{kGraph, kReference}, optional{kTokenizer, kLoweredGraph}, listed;
   if (!manifest.network.empty()) expected.insert(kWeights);
+  if (manifest.kernels) expected.insert(kKernelGraph);
+  if (manifest.stream && !manifest.stream->lifted_inputs.empty()) {
+    expected.insert(stream_graph(kGraph));
+    optional.insert(stream_graph(kLoweredGraph));
+    if (manifest.stream->kernels) expected.insert(stream_graph(kKernelGraph));
+  }
   const Json::object_t& files = members(field(json, "files"), "files");
   for (const auto& [name, entry] : files) {
-    if (name != kTokenizer && name != kLoweredGraph) listed.insert(name);
+    if (!optional.contains(name)) listed.insert(name);
   }
   if (listed != expected || manifest.references.empty()) {
     fail(RNNX_INVALID_MODEL, kManifest, " does not list a bundle's files and references",
@@ -230,6 +280,11 @@ Reference parse_reference(const Json& json, const Manifest& manifest) {
 void check_history(const Json& json) {
   text(field(json, "weights"), "weights");
   whole(field_or(json, "samples", 0), "samples", 0, INT32_MAX);
+  whole(field_or(json, "longest_proved", 0), "longest_proved", 0, INT32_MAX);
+  const Json constants = field_or(json, "constants", Json::object());
+  for (const auto& [name, value] : members(constants, "constants")) {
+    if (!value.is_boolean()) number(value, "a constant");
+  }
   const Json tools = field_or(json, "tools", Json::object());
   for (const auto& [tool, version] : members(tools, "tools")) text(version, "a tool's version");
   const Json parity = field_or(json, "parity", Json::array());
@@ -241,6 +296,21 @@ void check_history(const Json& json) {
 }
 
 }  // namespace
+
+Manifest Manifest::for_streams() const {
+  Manifest whole = *this;
+  if (!stream || stream->lifted_inputs.empty()) return whole;
+  std::ranges::copy(std::exchange(whole.stream->lifted_inputs, {}), back_inserter(whole.inputs));
+  std::ranges::copy(std::exchange(whole.stream->lifted_outputs, {}), back_inserter(whole.outputs));
+  whole.min_length = stream->frame;
+  whole.ignores_padding = stream->ignores_padding;
+  whole.pad_to = 0;
+  whole.kernels = stream->kernels;
+  whole.network.clear();
+  whole.references.clear();
+  whole.has_lifted_states = true;
+  return whole;
+}
 
 Manifest parse_manifest(std::string_view bytes) {
   const Json json = parse_json(bytes);
@@ -257,7 +327,12 @@ Manifest parse_manifest(std::string_view bytes) {
   manifest.precision = text(field(json, "precision"), "precision");
   if (!is_precision(manifest.precision)) unsupported("precision", manifest.precision);
   parse_limits(field(json, "limits"), field(json, "padding"), manifest);
-  parse_tensors(json, manifest);
+  manifest.inputs = parse_specs(json, manifest, true);
+  manifest.outputs = parse_specs(json, manifest, false);
+  require_distinct_names(manifest);
+  if (manifest.axes.empty() && manifest.pad_to) malformed("it has no time axis for 'pad_to'");
+  manifest.kernels = parse_kernels(field(json, "kernels"), manifest);
+  parse_stream(field(json, "stream"), manifest);
   if (const Json& labels = field(json, "labels"); !labels.is_null()) {
     for (const Json& label : list(labels, "labels")) {
       manifest.labels.push_back(text(label, "a label"));

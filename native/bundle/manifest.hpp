@@ -14,7 +14,7 @@ namespace rnnx {
 
 // These limits keep a row's size in bytes far from overflowing size_t.
 constexpr size_t kMostRank = 8, kMostAxes = 8;
-constexpr int64_t kLargestItem = 1 << 28, kLongestRow = 1 << 24;
+constexpr int64_t kLargestItem = 1 << 28, kLongestRow = 1 << 25;
 
 // Export overwrites a folder only if its manifest is valid, so this remedy names a new folder.
 constexpr char kManifestRemedy[] = "; copy the bundle again, or export it to a new folder";
@@ -57,18 +57,47 @@ struct Reference {
   std::vector<double> atol;  // For each output.
 };
 
+// The last input of a kernel graph that takes lengths: int32, with one length for each row.
+constexpr char kKernelLengths[] = "rnnx.lengths";
+
+// Describes the graph in which our own operator stands in for recurrent nodes.
+struct KernelGraph {
+  bool lengths = false;  // It takes kKernelLengths, and then ignores padding.
+};
+
+// How a model carries its state from one chunk to the next. Every state starts as zeros.
+struct Streaming {
+  // A state's input, and the output that gives its next value, as indices in for_streams().
+  struct State {
+    size_t input, output;
+  };
+
+  std::vector<State> states;
+  // The states that the model itself lacks. If there are any, streams have their own graphs.
+  std::vector<Spec> lifted_inputs, lifted_outputs;
+  int64_t frame = 1;  // A chunk's length must be a multiple of this.
+  bool ignores_padding = false;
+  std::optional<KernelGraph> kernels;
+};
+
 struct Manifest {
+  // Returns the manifest of the graphs that streams run, in which every state is a tensor.
+  Manifest for_streams() const;
+
   // Returns the largest magnitude that a float input may have.
   float largest() const { return precision == "fp16" ? 65504 : kLargestFeature; }
 
   std::string model, precision;
   std::vector<Spec> inputs, outputs;
-  std::vector<std::string> axes;
+  std::vector<std::string> axes;  // It is empty if the model takes one step a call.
   int64_t max_batch = 0, min_length = 1, max_length = 0;
   bool ignores_padding = true;
   int64_t pad_to = 0;
   std::vector<std::string> labels;
   std::string network;  // The description as JSON, or empty if the bundle has none.
+  std::optional<KernelGraph> kernels;
+  std::optional<Streaming> stream;
+  bool has_lifted_states = false;  // It came from for_streams(), and has graphs of its own.
   std::map<std::string, std::string> obstacles;
   std::vector<Reference> references;
   std::map<std::string, Fingerprint> files;

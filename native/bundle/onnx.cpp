@@ -1,6 +1,10 @@
 // Walks protobuf's wire format, into every field of onnx.proto that can lead to a tensor.
 #include "bundle/onnx.hpp"
 
+#include <algorithm>
+#include <deque>
+#include <vector>
+
 #include "bundle/error.hpp"
 
 namespace rnnx {
@@ -22,7 +26,7 @@ constexpr struct {
     {kAttribute, 22, kSparse},   {kAttribute, 23, kSparse}, {kSparse, 1, kTensor},
     {kSparse, 2, kTensor},
 };
-constexpr uint32_t kOpType = 4, kExternalData = 13;
+constexpr uint32_t kModelGraph = 7, kInitializer = 5, kOpType = 4, kExternalData = 13;
 constexpr int kDeepest = 100;  // This is the limit of protobuf's own parser.
 
 std::string_view take(std::string_view& bytes, uint64_t count) {
@@ -42,11 +46,11 @@ uint64_t take_varint(std::string_view& bytes) {
   malformed("a number is too long");
 }
 
-void walk(std::string_view bytes, Message message, int depth) {
-  if (depth > kDeepest) malformed("it nests more than ", kDeepest, " deep");
+// Calls `visit` with the number and the contents of each length-delimited field.
+void for_each_field(std::string_view bytes, const auto& visit) {
   while (!bytes.empty()) {
     const auto tag = uint32_t(take_varint(bytes));  // protobuf also drops the high bits.
-    const uint32_t field = tag >> 3, wire = tag & 7;
+    const uint32_t wire = tag & 7;
     if (wire == kVarint) {
       take_varint(bytes);
     } else if (wire == kEightBytes || wire == kFourBytes) {
@@ -54,17 +58,29 @@ void walk(std::string_view bytes, Message message, int depth) {
     } else if (wire != kDelimited) {
       malformed("it is not ONNX");
     } else {
-      const std::string_view value = take(bytes, take_varint(bytes));
-      // EPContext is ONNX Runtime's node for a compiled graph, which may be in a file.
-      if ((message == kTensor && field == kExternalData) ||
-          (message == kNode && field == kOpType && value == "EPContext")) {
-        malformed("it refers to another file, and must be self-contained");
-      }
-      for (const auto& edge : kChildren) {
-        if (edge.parent == message && edge.field == field) walk(value, edge.child, depth + 1);
-      }
+      visit(tag >> 3, take(bytes, take_varint(bytes)));
     }
   }
+}
+
+void walk(std::string_view bytes, Message message, int depth) {
+  if (depth > kDeepest) malformed("it nests more than ", kDeepest, " deep");
+  for_each_field(bytes, [&](uint32_t field, std::string_view value) {
+    // EPContext is ONNX Runtime's node for a compiled graph, which may be in a file.
+    if ((message == kTensor && field == kExternalData) ||
+        (message == kNode && field == kOpType && value == "EPContext")) {
+      malformed("it refers to another file, and must be self-contained");
+    }
+    for (const auto& edge : kChildren) {
+      if (edge.parent == message && edge.field == field) walk(value, edge.child, depth + 1);
+    }
+  });
+}
+
+std::string field_header(uint32_t field, size_t size) {
+  std::string header(1, char(field << 3 | kDelimited));
+  for (; size >= 128; size >>= 7) header += char(size | 128);
+  return header + char(size);
 }
 
 }  // namespace
@@ -73,6 +89,26 @@ void check_self_contained(std::string_view graph) {
   // ONNX Runtime would read this as its own format, whatever else it looks like.
   if (graph.size() >= 8 && graph.substr(4, 4) == "ORTM") malformed("it is not ONNX");
   walk(graph, kModel, 0);
+}
+
+Bytes with_weights(std::string_view weightless, std::string_view plain) {
+  std::deque<std::string> headers;
+  std::vector<std::string_view> parts{weightless};
+  for_each_field(plain, [&](uint32_t outer, std::string_view graph) {
+    if (outer != kModelGraph) return;
+    for_each_field(graph, [&](uint32_t inner, std::string_view tensor) {
+      if (inner != kInitializer) return;
+      const std::string own = field_header(inner, tensor.size());
+      parts.push_back(headers.emplace_back(field_header(outer, own.size() + tensor.size()) + own));
+      parts.push_back(tensor);
+    });
+  });
+  Bytes joined;
+  for (const std::string_view part : parts) joined.size += part.size();
+  joined.data = std::make_unique<char[]>(joined.size + 1);
+  char* end = joined.data.get();
+  for (const std::string_view part : parts) end = std::ranges::copy(part, end).out;
+  return joined;
 }
 
 }  // namespace rnnx
