@@ -1,0 +1,2 @@
+// Carries the states of streams from one push to the next.
+#pragma once
