@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from torch import nn
 
@@ -16,10 +16,7 @@ from rnnx.export.fusion.from_module import check_layers
 from rnnx.export.options import ExportOptions
 from rnnx.export.publish import checked_destination, publish
 from rnnx.export.samples import sample_probes
-from rnnx.export.sources.base import SourceModel
-from rnnx.export.sources.onnx_file import OnnxSource
-from rnnx.export.sources.torch_module import ModuleSource, private_copy
-from rnnx.export.sources.user_code import ORIGINS
+from rnnx.export.sources.opening import checked_copy, open_source
 from rnnx.export.user_model import UserModelExport
 from rnnx.models import AttBiLSTM, BiGRU, Rnn
 from rnnx.models.base import RecurrentModel
@@ -32,16 +29,6 @@ from rnnx.runtime.text.tokenizer import Tokenizer
 
 _log = logging.getLogger("rnnx")
 
-_Module = TypeVar("_Module", bound=nn.Module)
-
-# One ONNX file is at most 2 GiB.
-_MOST_WEIGHT_BYTES = 2_000_000_000
-# The matrices of these layers hold factors or features, which are never infinite.
-_MATRIX_LAYERS = (
-    *(nn.Embedding, nn.EmbeddingBag, nn.Linear, nn.Bilinear),
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.RNNCellBase),
-)
-
 
 def export_model(
     module: nn.Module | str | os.PathLike[str],
@@ -49,6 +36,8 @@ def export_model(
     *,
     example: Any = None,
     axes: Mapping[str, str] | None = None,
+    method: str | None = None,
+    state: Mapping[str, str] | None = None,
     precision: str = "fp32",
     samples: Iterable[Any] | Callable[[], Iterable[Any]] | str | os.PathLike[str] | None = None,
     max_batch: int = 256,
@@ -65,6 +54,8 @@ def export_model(
     or `Rnn` needs an `example`: the arguments of `forward`, as a tuple or a dict, or a function of
     `(batch, time)` that gives them. `axes` states what the example leaves ambiguous, as in
     `{"x": "time,batch", "n": "lengths"}`. `max_length` defaults to 4,096.
+    `method` names the method to export in place of `forward`. `state` maps each input that holds
+    a state to the output that gives its next value, for a model whose streams cannot find that.
     `precision` is fp32, fp16 for a recurrence in half precision on a GPU, or int8 for `cpu`.
     `samples` are real inputs on which parity is checked too, and which the bundle does not store:
     batches that are each like `example`, a function that gives those, or the path of a data file.
@@ -74,7 +65,9 @@ def export_model(
     trained on: `e1-first` or `any-order`.
     Returns the bundle's real path.
     """
-    options = ExportOptions.checked(precision, axes, max_batch, max_length, pad_to, pad_id)
+    options = ExportOptions.checked(
+        precision, axes, max_batch, max_length, pad_to, pad_id, method, state
+    )
     out = checked_destination(out)
     if isinstance(module, RecurrentModel):
         tokenizer = module.tokenizer if tokenizer is None else tokenizer
@@ -86,11 +79,15 @@ def export_model(
     if isinstance(module, RecurrentModel):
         entity_marks = entity_marks or module.entity_marks
     export: BuiltInExport | UserModelExport
-    if example is None and not axes and isinstance(module, AttBiLSTM | BiGRU | Rnn):
+    if (
+        example is None
+        and not (axes or method or state)
+        and isinstance(module, AttBiLSTM | BiGRU | Rnn)
+    ):
         check_layers(module)
-        export = BuiltInExport(_checked_copy(module), options)
+        export = BuiltInExport(checked_copy(module), options)
     else:
-        export = UserModelExport(_source(module, example), options)
+        export = UserModelExport(open_source(module, example, options), options)
     labels = None if labels is None else _checked_labels(labels, export.manifest)
     if entity_marks and export.manifest.outputs[0].role == "step":
         raise InputError(
@@ -114,39 +111,6 @@ def export_model(
     if precision != "fp32" and not manifest.samples:
         _log.warning("parity was checked on %s", evidence(manifest))
     return out
-
-
-def _source(model: Any, example: Any) -> SourceModel:
-    if isinstance(model, str | os.PathLike):
-        if example is not None:
-            raise InputError("an ONNX file declares its inputs; leave the example out")
-        return OnnxSource(Path(model))
-    if not isinstance(model, nn.Module):
-        raise InputError(
-            f"cannot export a {type(model).__name__}; give a torch.nn.Module or an ONNX file's path"
-        )
-    if example is None:
-        raise InputError(
-            f"cannot export a {type(model).__name__} without an example of its arguments; "
-            "give example=(x, lengths), or --example FILE.py:FUNCTION"
-        )
-    origin = ORIGINS.get(model, "a PyTorch module")
-    return ModuleSource(_checked_copy(model), origin, example)
-
-
-def _checked_copy(module: _Module) -> _Module:
-    if 4 * sum(parameter.numel() for parameter in module.parameters()) > _MOST_WEIGHT_BYTES:
-        raise InputError("the weights pass 2 GB, which one ONNX file cannot hold; shrink the model")
-    module = private_copy(module)
-    for key, tensor in module.named_parameters():
-        # The probes reach only some of an embedding's rows, so all weights are checked here. A
-        # user's CRF may forbid a transition with a score of minus infinity.
-        owner = module.get_submodule(key.rpartition(".")[0])
-        is_matrix = isinstance(owner, _MATRIX_LAYERS) and tensor.ndim > 1
-        forbids = not isinstance(module, RecurrentModel) and not is_matrix
-        if not (tensor.isfinite() | (tensor.isneginf() & forbids)).all():
-            raise InputError(f"{key} holds NaN or infinity; export an earlier checkpoint")
-    return module
 
 
 def _checked_labels(labels: Sequence[str], manifest: Manifest) -> list[str]:
