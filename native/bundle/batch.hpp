@@ -14,6 +14,7 @@ struct Batch {
   float* output = nullptr;  // An output is null if the caller does not want it.
   float* attention = nullptr;
   size_t padded = 0;  // On a GPU, the steps that each row takes up; 0 if rows are ragged.
+  float* const* states = nullptr;  // On a CPU, a state for each row to start from and to update.
 
   size_t start(size_t row) const { return padded ? row * padded : size_t(offsets[row]); }
   size_t extent() const { return start(rows); }  // Counts steps, including any padding.

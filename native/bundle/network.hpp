@@ -21,9 +21,9 @@ constexpr size_t kTableBudgetBytes = size_t{256} << 20;
 enum class Cell { lstm, gru };
 enum class Head { attention, final_state, steps };
 
-// The arithmetic of int8; see docs/native.md. Bundles passed their gate with one of these, so a
-// change to the results needs a new name.
-enum class Quantization { plain, equalized };
+// The arithmetic of int8 or, for the last, of fp16; see docs/native.md. Bundles passed their gate
+// with one of these, so a change to the results needs a new name.
+enum class Quantization { plain, equalized, int16 };
 
 // The names and sizes of a network's input and outputs.
 struct Signature {
@@ -52,6 +52,9 @@ struct LayerShape {
   size_t hidden;
   bool sum;      // The directions are added, not concatenated.
   size_t width;  // The size of the layer's output.
+  // No description sets these, and only the CPU runs them.
+  bool reverse = false;      // The only direction runs backward.
+  bool reset_first = false;  // A GRU resets its state before the product, not after it.
 };
 
 struct Layer : LayerShape {

@@ -2,13 +2,13 @@
 //
 // The rows are sorted longest first, so those still live at step t are a prefix and padding does
 // not exist. The backward direction starts each row at its own end, which keeps that true. A
-// layer's states are stored a token at a time, row after row, as the head reads them.
+// layer's states are stored a token at a time, row after row, as the head reads them. If
+// the last layer's states are the output, it writes them there itself.
 #pragma once
 
 #include <array>
 #include <span>
 
-#include "bundle/batch.hpp"
 #include "cpu/recurrence.hpp"
 #include "cpu/worker.hpp"
 
@@ -21,9 +21,9 @@ class BlockRunner {
   // Reserves memory for any block within these sizes, so that `run` does not allocate.
   void reserve(size_t rows, size_t tokens, size_t longest, bool paired);
 
-  // `rows` holds at most kBlockRows indices into the batch, longest row first. If there is a
+  // `rows` holds at most kBlockRows sequences, longest row first. If there is a
   // `partner`, it runs the backward direction, or half of each step.
-  void run(const Batch& batch, std::span<const size_t> rows, Worker* partner);
+  void run(std::span<const Sequence* const> rows, Strides strides, Worker* partner);
 
  private:
   // Input gates are computed for this many tokens at once, so even one row gets a matrix product.
@@ -31,15 +31,6 @@ class BlockRunner {
 
   // Precomputed gates need only a pointer, so they are looked up further ahead for prefetching.
   static constexpr size_t kLookAhead = 32 * kBlockRows;
-
-  struct Row {
-    size_t index, length;
-    size_t in_batch, in_block;  // The index of its first token in the batch and in the block.
-
-    size_t position(size_t step, bool backward) const {
-      return backward ? length - 1 - step : step;
-    }
-  };
 
   struct States {
     float* token(size_t index) { return buffer.data() + index * stride; }
@@ -55,29 +46,33 @@ class BlockRunner {
     Worker* partner = nullptr;
   };
 
-  // The place to which a direction writes its states.
+  // The places to which a direction writes its states. A row that wants none has a null place.
   struct Target {
-    States& states;
-    size_t column;
+    std::array<float*, kBlockRows> rows;
+    size_t stride;
     bool add;
   };
 
+  bool writes_output(size_t layer) const;
   size_t state_stride(size_t layer) const;
+  Target own_target(States& states, size_t column, bool add) const;
+  Target target(size_t layer, size_t direction);
   void run_layer(size_t layer, Worker* partner);
-  void run_direction(size_t layer, bool backward, Pass& pass, Target target);
-  size_t prepare_gates(size_t layer, bool backward, Pass& pass, size_t step, size_t live);
-  void keep_final_states(bool backward, const Recurrence& recurrence);
+  void run_direction(size_t layer, size_t direction, Pass& pass, const Target& target);
+  size_t prepare_gates(size_t layer, size_t direction, Pass& pass, size_t step, size_t live);
+  void keep_final_states(size_t direction, const Recurrence& recurrence);
   void attend();
   void write_steps();
   void write(const float* const* sources, float* const* targets, size_t count);
-  const float* features(size_t token) const;
+  const float* features(const Sequence& row, size_t position) const;
   size_t live_rows(size_t step, size_t at_most) const;
 
   const PackedNetwork& network_;
-  const Batch* batch_ = nullptr;
-  std::array<Row, kBlockRows> rows_{};
-  size_t count_ = 0, tokens_ = 0;
-  States below_, states_, backward_, pooled_;
+  std::span<const Sequence* const> rows_;
+  Strides strides_{};
+  std::array<size_t, kBlockRows> starts_{};  // The index of each row's first token in the block.
+  States states_[2];                         // The layers take turns at these.
+  States backward_, pooled_;
   Pass passes_[2];
   Buffer alpha_, scores_;
 };

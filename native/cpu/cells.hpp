@@ -21,8 +21,9 @@ struct Row {
         last_gate(m + 4 * step.state_stride),
         h(step.h + r * step.state_stride),
         c(step.c + r * step.state_stride),
-        out(step.out[r]),
-        add(step.add) {}
+        out(step.out[r] ? step.out[r] : h),
+        end(step.bounds[step.slices]),
+        add(step.add && step.out[r]) {}
 
   // m = exp(-x) - 1. Then sigmoid(x) = 1 / (m + 2) and tanh(x / 2) = -m / (m + 2), so one loop
   // serves every gate, with no padding between them.
@@ -39,11 +40,13 @@ struct Row {
 
   void emit(size_t j, Vec state) const {
     store(h + j, state);
-    store(out + j, add ? state + load(out + j) : state);
+    if (j + kLanes <= end) return store(out + j, add ? state + load(out + j) : state);
+    store_first(out + j, end - j, add ? state + load_first(out + j, end - j) : state);
   }
 
   const float *input, *upcoming, *recurrent, *previous;
   float *m, *last_gate, *h, *c, *out;
+  size_t end;
   bool add;
 };
 
@@ -100,7 +103,8 @@ template <typename Fit>
         for_units<3>(step, [&](size_t j, size_t at, size_t n) {
           __builtin_prefetch(row.out + j, 1);
           __builtin_prefetch(row.upcoming + at + 2 * n, 0, 2);
-          const Vec reset = load(row.recurrent + at + 2 * n) / (load(row.m + at) + 2);
+          Vec reset = load(row.recurrent + at + 2 * n);
+          if (!step.reset_first) reset /= load(row.m + at) + 2;
           store(row.c + j, load(row.input + at + 2 * n) + reset);
           store(row.last_gate + j, load(row.m + at + n) + 2);
         });
@@ -111,6 +115,18 @@ template <typename Fit>
           row.emit(j, fresh + (load(row.previous + j) - fresh) / load(row.last_gate + j));
         });
       });
+}
+
+// The layer is one slice.
+template <typename Fit>
+[[gnu::flatten]] void reset(const Step& step) {
+  for (size_t r = 0; r < step.rows; ++r) {
+    const Row row(step, r);
+    for_powers<Fit, 1>(
+        0, row.end,
+        [&](size_t j) { return (load(row.input + j) + load(row.recurrent + j)) * -kLog2E; },
+        [&](size_t j, Power e) { store(row.h + j, load(row.previous + j) / e.plus_one()); });
+  }
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 namespace rnnx::cpu {
 
 template <typename Fit>
-static constexpr Activations kActivations = {lstm<Fit>, gru<Fit>, attend<Fit>};
+static constexpr Activations kActivations = {lstm<Fit>, gru<Fit>, reset<Fit>, attend<Fit>};
 
 const Kernels RNNX_ISA = {RNNX_NAME,
                           kLanes,

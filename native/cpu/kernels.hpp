@@ -19,7 +19,6 @@ struct Panels {
   const float* bias;
   const size_t* starts;
   size_t count, depth;
-  size_t stride;  // The distance between the rows of a product.
   // In int8, `weight` holds words of several integers, and `depth` counts those.
   const float* scale;
   const float* offset;       // In int8, the int32 values that cancel Kernels::zero.
@@ -27,13 +26,19 @@ struct Panels {
 };
 
 // out[i] = bias + rows[i] x weight, over some of the sum's terms.
+//
+// It is two sums, each taken in order, that are then added. The lower one starts from the bias and
+// takes terms `first` to `split`, and the upper one starts from zero and goes on to `end`. A sum
+// with no terms is left out.
 struct Product {
   const float* const* rows;
   size_t count;
   float* out;
-  size_t first, terms;             // The terms are added in order, wrapping round at the depth.
-  bool reverse = false;            // Takes the panels last to first, to start on cached ones.
-  const float* resumed = nullptr;  // Sums that row 0 starts from, in place of the bias.
+  size_t stride;  // The distance between the rows of `out`.
+  size_t first, split, end;
+  bool reverse = false;  // Takes the panels last to first, to start on cached ones.
+  // A single row may bring what its lower sum starts from, and an upper sum that is complete.
+  const float *lower = nullptr, *upper = nullptr;
   // In int8, scratch space of depth + kExtraWords words per row. The product leaves each row's
   // scale in the first of them.
   float* room = nullptr;
@@ -51,7 +56,7 @@ struct Step {
   const float* const* input;     // Each row's input gates.
   const float* const* upcoming;  // The next step's input gates, to prefetch.
   size_t upcoming_rows;          // The number of rows in `upcoming`.
-  float* const* out;             // A second destination for each row's new h.
+  float* const* out;             // A second destination for h, or null. It is not overrun.
   bool add;                      // Whether h is added to `out` instead of stored.
 
   const size_t* bounds;  // Slice s is units bounds[s] to bounds[s + 1].
@@ -63,11 +68,15 @@ struct Step {
   float* h;
   float* c;  // An LSTM's cell states, or more scratch space for a GRU.
   size_t state_stride;
+  bool reset_first;
 };
 
 struct Activations {
   void (*lstm)(const Step& step);
   void (*gru)(const Step& step);
+  // A GRU that resets first takes two calls, with a product between them. This one leaves the reset
+  // state in `h`.
+  void (*reset)(const Step& step);
 
   // alpha = softmax(weight . tanh(states)) and pooled = tanh(alpha . states), over one sequence.
   // Either tanh may be left out. `weight` is padded with zeros.

@@ -21,23 +21,27 @@ struct FloatTile {
   template <size_t Rows, size_t Vectors, size_t Span = 1>
   static void run(const Panels& panels, const Product& product, size_t first_row, size_t column) {
     constexpr size_t kWidth = Vectors * Span;
-    Vec sums[Rows][kWidth];
     const float* row[Rows];
-    RNNX_EACH (r, Rows) {
-      row[r] = product.rows[first_row + r];
-      const float* from = product.resumed && first_row + r == 0 ? product.resumed : panels.bias;
-      RNNX_EACH (v, kWidth) sums[r][v] = load(from + column + v * kLanes);
-    }
+    RNNX_EACH (r, Rows) row[r] = product.rows[first_row + r];
+    const size_t stride = product.stride;
+    float* out = product.out + first_row * stride + column;
     const size_t next_panel = Vectors * kLanes * panels.depth;
     const size_t share = Far ? (sizeof(Vec) * Vectors - 1) / product.count + 1 : 0,
                  pace = Rows * share;
     uintptr_t ahead = uintptr_t(panels.weight + column * panels.depth) +
                       sizeof(float) * (product.reverse ? -next_panel : next_panel) +
                       first_row * share * panels.depth;
-    for (size_t k = product.first, left = product.terms; left; k = 0) {
-      const size_t end = k + left < panels.depth ? k + left : panels.depth;
+    const float* addend = product.upper ? product.upper + column : nullptr;
+    for (bool upper = product.split < product.end;; upper = false, addend = out) {
+      Vec sums[Rows][kWidth];
+      const float* from = (product.lower ? product.lower : panels.bias) + column;
+      RNNX_EACH (v, kWidth) {
+        const Vec start = upper ? Vec{} : load(from + v * kLanes);
+        RNNX_EACH (r, Rows) sums[r][v] = start;
+      }
+      size_t k = upper ? product.split : product.first;
+      const size_t end = upper ? product.end : product.split;
       const float* weight = panels.weight + column * panels.depth + k * Vectors * kLanes;
-      left -= end - k;
 #pragma GCC unroll 2
       for (; k < end; ++k, weight += Vectors * kLanes) {
         if constexpr (Far) __builtin_prefetch(reinterpret_cast<void*>(ahead += pace), 0, 2);
@@ -58,11 +62,15 @@ struct FloatTile {
           }
         }
       }
-    }
-    const size_t stride = panels.stride;
-    float* out = product.out + first_row * stride + column;
-    RNNX_EACH (r, Rows) {
-      RNNX_EACH (v, kWidth) store(out + r * stride + v * kLanes, sums[r][v]);
+      if (addend) {
+        RNNX_EACH (r, Rows) {
+          RNNX_EACH (v, kWidth) sums[r][v] += load(addend + r * stride + v * kLanes);
+        }
+      }
+      RNNX_EACH (r, Rows) {
+        RNNX_EACH (v, kWidth) store(out + r * stride + v * kLanes, sums[r][v]);
+      }
+      if (!upper || product.first == product.split) return;
     }
   }
 };
@@ -125,7 +133,7 @@ void matmul(const Panels& panels, const Product& product) {
   constexpr size_t kNearBytes = 1536 << 10;
   // Fewer rows would have to prefetch more than a line for each term.
   constexpr size_t kLeastRows = kTileRows * kTileVectors * sizeof(Vec) / 64;
-  if (panels.depth * panels.stride * sizeof(float) > kNearBytes && product.count >= kLeastRows) {
+  if (panels.depth * product.stride * sizeof(float) > kNearBytes && product.count >= kLeastRows) {
     return for_tiles<FloatTile<true>>(panels, product);
   }
   for_tiles<FloatTile<false>>(panels, product);

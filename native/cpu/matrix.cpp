@@ -75,8 +75,9 @@ void Matrix::equalize(const Affine& affine, const Kernels& kernels, float larges
 void Matrix::redo_coarse_rows(const Product& product) const {
   for (size_t begin = 0, end; begin < product.count; begin = end + 1) {
     for (end = begin; end < product.count && product.room[room(end)] > coarsest_;) ++end;
-    if (end > begin)
-      fp32_->multiply(product.rows + begin, end - begin, product.out + begin * stride_);
+    if (end == begin) continue;
+    fp32_->multiply({product.rows + begin, end - begin, product.out + begin * product.stride,
+                     product.stride, 0, depth_, depth_});
   }
 }
 

@@ -33,7 +33,10 @@ class Matrix {
   size_t room(size_t rows) const { return scale_.data() ? rows * (words_ + kExtraWords) : 0; }
 
   void multiply(const float* const* rows, size_t count, float* out, float* room = nullptr) const {
-    const Product product{rows, count, out, 0, depth_, false, nullptr, room};
+    multiply({rows, count, out, stride_, 0, depth_, depth_, false, nullptr, nullptr, room});
+  }
+
+  void multiply(const Product& product) const {
     matmul_(panels(0, parts_.back()), product);
     if (fp32_) redo_coarse_rows(product);
   }
@@ -49,8 +52,8 @@ class Matrix {
   void redo_coarse_rows(const Product& product) const;
 
   Panels panels(size_t begin, size_t end) const {
-    return {weight_.data(), bias_.data(),  &starts_[begin], end - begin,        words_,
-            stride_,        scale_.data(), offset_.data(),  input_scale_.data()};
+    return {weight_.data(), bias_.data(),  &starts_[begin], end - begin,
+            words_,         scale_.data(), offset_.data(),  input_scale_.data()};
   }
 
   void (*matmul_)(const Panels&, const Product&);

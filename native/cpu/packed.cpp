@@ -36,6 +36,13 @@ Matrix pack_gates(const Affine& gates, Cell cell, std::span<const size_t> bounds
   return Matrix({weight.data(), bias.data(), gates.outputs, gates.inputs}, kernels, int8, ends);
 }
 
+// Returns some of the gates of a recurrent matrix.
+Affine gate_range(const Affine& gates, size_t first, size_t count) {
+  const size_t hidden = gates.inputs;
+  return {gates.weight + first * hidden * hidden, gates.bias + first * hidden, count * hidden,
+          hidden};
+}
+
 void fold_table(const Network& network, PackedDirection& direction) {
   constexpr size_t kRows = 96;
   const size_t words = network.signature.vocabulary, stride = direction.input.stride();
@@ -52,35 +59,50 @@ void fold_table(const Network& network, PackedDirection& direction) {
 
 }  // namespace
 
-PackedDirection::PackedDirection(const Direction& direction, Cell cell,
+PackedDirection::PackedDirection(const Direction& direction, const LayerShape& layer,
                                  std::span<const size_t> bounds, const Kernels& kernels,
                                  Quantized quantized)
-    : input(pack_gates(direction.input, cell, bounds, kernels, quantized.input)),
-      recurrent(pack_gates(direction.recurrent, cell, bounds, kernels, quantized.recurrent)),
-      state(direction.recurrent.inputs),
-      first_gates(recurrent.stride()) {
-  if (direction.state) state.assign(direction.state, direction.recurrent.inputs);
-  const float* row = state.data();
-  recurrent.multiply(&row, 1, first_gates.data(), Buffer(recurrent.room(1)).data());
+    : input(pack_gates(direction.input, layer.cell, bounds, kernels, quantized.input)),
+      recurrent(pack_gates(
+          layer.reset_first ? gate_range(direction.recurrent, 0, 2) : direction.recurrent,
+          layer.cell, bounds, kernels, quantized.recurrent)) {
+  if (layer.reset_first) {
+    candidate.emplace(gate_range(direction.recurrent, 2, 1), kernels, quantized.recurrent);
+    return;
+  }
+  Buffer hidden(layer.hidden), room(recurrent.room(1));
+  if (direction.state) hidden.assign(direction.state, layer.hidden);
+  const float* row = hidden.data();
+  float* gates = first_gates.reserve(recurrent.stride());
+  for (size_t slice = 0; slice + 1 < bounds.size(); ++slice) {
+    recurrent.multiply(slice, {&row, 1, gates, recurrent.stride(), 0, bounds[slice + 1],
+                               layer.hidden, false, nullptr, nullptr, room.data()});
+  }
 }
 
-PackedNetwork::PackedNetwork(const Network& network, const Kernels& kernels, bool int8)
-    : activations(int8 ? kernels.coarse : kernels.exact),
+PackedNetwork::PackedNetwork(const Network& network, const Kernels& kernels,
+                             std::string_view precision)
+    : activations(precision == "int8" ? kernels.coarse : kernels.exact),
       signature(network.signature),
       append_input(network.append_input) {
+  const bool int8 = precision == "int8";
   for (const Layer& layer : network.layers) {
     Quantized quantized;
     if (int8) {
       // A hidden state lies within 1, and the sum of two directions within 2.
-      quantized = {Int8{network.quantization, layers.empty() ? kLargestFeature : 2},
+      quantized = {Int8{network.quantization, layers.empty() ? signature.largest : 2},
                    Int8{network.quantization, 1}};
       // Embeddings are projected in fp32, whether at load or at run time.
       if (layers.empty() && network.embedding) quantized.input.reset();
     }
-    const auto bounds = int8 ? std::vector<size_t>{0, layer.hidden} : cut_slices(layer.hidden);
+    const auto bounds =
+        int8 || layer.reset_first ? std::vector<size_t>{0, layer.hidden} : cut_slices(layer.hidden);
     PackedLayer& packed = layers.emplace_back(PackedLayer{layer, bounds, {}});
     for (const Direction& direction : layer.directions) {
-      packed.directions.emplace_back(direction, layer.cell, bounds, kernels, quantized);
+      const size_t state = initial_state.size();
+      packed.directions.emplace_back(direction, layer, bounds, kernels, quantized).state = state;
+      initial_state.resize(state + layer.hidden * (layer.cell == Cell::lstm ? 2 : 1));
+      if (direction.state) std::copy_n(direction.state, layer.hidden, &initial_state[state]);
       multiplies_per_token += direction.recurrent.outputs * layer.hidden;
     }
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "cpu/matrix.hpp"
@@ -13,13 +14,14 @@ struct Quantized {
 };
 
 struct PackedDirection {
-  PackedDirection(const Direction& direction, Cell cell, std::span<const size_t> bounds,
-                  const Kernels& kernels, Quantized quantized);
+  PackedDirection(const Direction& direction, const LayerShape& layer,
+                  std::span<const size_t> bounds, const Kernels& kernels, Quantized quantized);
 
   Matrix input, recurrent;
-  Buffer state;        // The initial hidden state.
-  Buffer first_gates;  // That state's recurrent gates, which every row shares.
-  Buffer table;        // The precomputed input gates of every token id, or empty.
+  std::optional<Matrix> candidate;  // The n gate, which `recurrent` lacks if the GRU resets first.
+  size_t state = 0;                 // Where this direction's hidden state lies in a row's state.
+  Buffer first_gates;               // The initial state's recurrent gates, which rows share.
+  Buffer table;                     // The precomputed input gates of every token id, or empty.
 };
 
 struct PackedLayer : LayerShape {
@@ -32,7 +34,7 @@ struct PackedLayer : LayerShape {
 };
 
 struct PackedNetwork {
-  PackedNetwork(const Network& network, const Kernels& kernels, bool int8);
+  PackedNetwork(const Network& network, const Kernels& kernels, std::string_view precision);
 
   const Activations& activations;
   Signature signature;
@@ -40,6 +42,7 @@ struct PackedNetwork {
   const float* embedding = nullptr;  // Null where the precomputed gate tables replace it.
   std::shared_ptr<const void> embedding_owner;
   std::vector<PackedLayer> layers;
+  std::vector<float> initial_state;  // See Sequence for the layout.
   Buffer attention;
   AttentionTanh tanh;
   std::optional<Matrix> linear;

@@ -70,7 +70,7 @@ struct QuantizedTile {
         RNNX_EACH (v, Vectors) sums[r][v] = add_dots(sums[r][v], word + Ints{}, w[v]);
       }
     }
-    const size_t stride = panels.stride;
+    const size_t stride = product.stride;
     float* out = product.out + first_row * stride + column;
     const float *scales = panels.scale + column, *biases = panels.bias + column;
     RNNX_EACH (v, Vectors) {
@@ -86,7 +86,7 @@ struct QuantizedTile {
 void quantized_matmul(const Panels& panels, const Product& product) {
   for (size_t r = 0; r < product.count; ++r) {
     float* room = product.room + r * QuantizedTile::pitch(panels);
-    room[0] = quantize(product.rows[r], panels.input_scale, product.terms,
+    room[0] = quantize(product.rows[r], panels.input_scale, product.end,
                        reinterpret_cast<Level*>(room + 1));
   }
   for_tiles<QuantizedTile>(panels, product);

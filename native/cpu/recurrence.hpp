@@ -7,11 +7,13 @@
 // sum over the old state, and the start of the next step's sum over the new one. The next step goes
 // the other way, and fetches the rest.
 //
-// This scheme fixes the order of each sum's terms. Batches of several rows use a plain product with
-// the same order, so both paths give bit-identical results.
+// A slice's gates are therefore two sums, over the units up to its end and over those after it.
+// Batches of several rows add their terms in the same way, so the bits depend neither on the batch
+// nor on the step at which a sequence was cut into chunks.
 #pragma once
 
 #include "cpu/packed.hpp"
+#include "cpu/sequence.hpp"
 #include "cpu/worker.hpp"
 
 namespace rnnx::cpu {
@@ -32,8 +34,12 @@ class Recurrence {
  public:
   void reserve(const PackedLayer& layer, size_t rows);
 
-  // Resets the state. `rows` must not exceed what was reserved.
-  void start(const Activations& activations, const PackedLayer& layer, bool backward, size_t rows);
+  // Takes the rows' first states. There must be no more rows than were reserved.
+  void start(const PackedNetwork& network, size_t layer, size_t direction,
+             std::span<const Sequence* const> rows);
+
+  // Writes the rows' last states, once each has run all of its steps.
+  void finish(std::span<const Sequence* const> rows) const;
 
   // Runs one step. The caller sets the step's row count, inputs and outputs, and the count may only
   // fall from step to step. If there is a `partner`, it computes half of the product.
@@ -45,12 +51,15 @@ class Recurrence {
  private:
   void advance_rows(Step& step, bool ascending, Worker* partner);
   void advance_single_row(Step& step, bool ascending);
+  void reset_and_multiply(Step& step, bool ascending);
 
+  const Activations* activations_ = nullptr;
   void (*cell_)(const Step&) = nullptr;
   const PackedLayer* layer_ = nullptr;
   const PackedDirection* weights_ = nullptr;
-  size_t steps_ = 0, stride_ = 0;
-  bool carried_ = false;  // Whether the previous step started this step's sums.
+  size_t steps_ = 0, stride_ = 0, gate_stride_ = 0;
+  bool shared_start_ = false;  // Whether every row starts from the initial state.
+  bool carried_ = false;       // Whether the previous step started this step's sums.
   float* h_[2][kBlockRows] = {};
   Buffer states_, cells_, gates_, scratch_, room_;
 };

@@ -5,14 +5,23 @@
 #include <deque>
 #include <vector>
 
+#include "bundle/batch.hpp"
 #include "cpu/block.hpp"
 
 namespace rnnx::cpu {
 
 // A network that is ready to run on the CPU. Threads may share it.
 struct Model {
-  Model(const Network& from, const Kernels& kernels, bool int8, size_t most_threads)
-      : network(from, kernels, int8), threads(most_threads), target(kernels.name) {}
+  Model(const Network& from, const Kernels& kernels, std::string_view precision,
+        size_t most_threads)
+      : network(from, kernels, precision), threads(most_threads), target(kernels.name) {}
+  Model(const Network& from, const Kernels& kernels, std::same_as<bool> auto int8,
+        size_t most_threads)
+      : Model(from, kernels, int8 ? "int8" : "fp32", most_threads) {}
+
+  // See Sequence for a state's layout.
+  std::span<const float> initial_state() const { return network.initial_state; }
+  size_t state_size() const { return network.initial_state.size(); }
 
   const PackedNetwork network;
   const size_t threads;
@@ -21,8 +30,15 @@ struct Model {
 
 class Session {
  public:
-  explicit Session(const Model& model) : network_(model.network), threads_(model.threads) {}
+  explicit Session(const Model& model) : Session(model, model.threads) {}
+  // With one thread, a run stays on the caller's and takes no lock.
+  Session(const Model& model, size_t threads) : network_(model.network), threads_(threads) {}
 
+  // Reserves memory, so that a run on one thread of at most this many rows, and of at most this
+  // many steps in all of them, does not allocate.
+  void reserve(size_t rows, size_t tokens);
+
+  void run(std::span<const Sequence> rows, Strides strides);
   void run(const Batch& batch);
 
  private:
@@ -33,14 +49,15 @@ class Session {
     Worker leader, partner;  // The caller leads the first team itself.
   };
 
-  void plan(const Batch& batch, size_t teams);
-  void prepare(const Batch& batch, size_t teams, bool paired);
-  void work(const Batch& batch, size_t first, size_t end, bool paired);
+  void plan(size_t tokens, size_t teams);
+  void prepare(size_t teams, bool paired);
+  void work(Strides strides, size_t first, size_t end, bool paired);
 
   const PackedNetwork& network_;
   size_t threads_;
-  std::vector<size_t> order_;
-  std::vector<std::span<const size_t>> blocks_;
+  std::vector<Sequence> sequences_;
+  std::vector<const Sequence*> order_;
+  std::vector<std::span<const Sequence* const>> blocks_;
   std::atomic<size_t> next_block_;
   std::deque<Team> teams_;
 };

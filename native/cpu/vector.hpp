@@ -54,6 +54,27 @@ inline Vector load_once(const float* from) {
 
 inline void store(float* to, Vec v) { __builtin_memcpy(to, &v, sizeof v); }
 
+// These two touch only the first `count` lanes.
+inline Vec load_first(const float* from, size_t count) {
+#if defined(__AVX512F__) && !defined(RNNX_EMULATED_X86)
+  return _mm512_maskz_loadu_ps(__mmask16((1 << count) - 1), from);
+#else
+  Vec v{};
+  RNNX_EACH (i, kLanes) v[i] = i < count ? from[i] : 0;
+  return v;
+#endif
+}
+
+inline void store_first(float* to, size_t count, Vec v) {
+#if defined(__AVX512F__) && !defined(RNNX_EMULATED_X86)
+  _mm512_mask_storeu_ps(to, __mmask16((1 << count) - 1), v);
+#else
+  RNNX_EACH (i, kLanes) {
+    if (i < count) to[i] = v[i];
+  }
+#endif
+}
+
 inline Vec splat(float x) { return x - Vec{}; }
 
 // NaN becomes `low`, so whatever lies in a vector's unused lanes comes out finite.
