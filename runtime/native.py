@@ -68,14 +68,19 @@ _SIGNATURES = {
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
+def library_path() -> str:
     # In an editable install the package has two folders, and the library is in the other one.
     folders = __import__("rnnx").__path__
     found = [path for folder in folders for path in Path(folder).glob("lib/librnnx*.1*")]
     if not found:
         raise EngineError("the rnnx library is not built; install the package with pip")
+    return str(found[0])
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
     try:
-        loaded = ctypes.CDLL(str(found[0]))
+        loaded = ctypes.CDLL(library_path())
     except OSError as error:
         raise EngineError(f"the rnnx library does not load ({error}); reinstall rnnx") from error
     for name, (result, arguments) in _SIGNATURES.items():

@@ -5,6 +5,7 @@ import ctypes
 import json
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -114,7 +115,8 @@ class Session:
         ]
 
     def run(self, batch: Batch) -> Outputs:
-        values, offsets = batch.tensors[self._name]
+        steps: Any = batch.tensors[self._name]
+        values, offsets = steps.values, steps.offsets
         rows = self._rows.value = len(offsets) - 1
         self._input.values = native.address(values)
         self._input.size = values.size

@@ -108,7 +108,7 @@ class Handle:
 
 
 def tensor(name, given):
-    values, offsets = given if isinstance(given, Ragged) else (given, None)
+    values, offsets = (given.values, given.offsets) if isinstance(given, Ragged) else (given, None)
     assert values.flags.c_contiguous
     where = None if offsets is None else offsets.ctypes.data
     dtype = DTYPES.index(values.dtype.name)
