@@ -1,0 +1,34 @@
+"""Keeps the name of the user's layer on each node, so that a message can name that layer.
+
+A node of the layer `encoder` is named `/encoder/...`, as PyTorch's older exporter names it.
+"""
+
+import ast
+import itertools
+
+import onnx_ir as ir
+
+_SCOPES = "pkg.torch.onnx.name_scopes"  # The modules around a node, and then the node itself.
+_ROOT = "model"  # The attribute under which export traces a module.
+
+
+def name_nodes_by_layer(model: ir.Model) -> None:
+    """Copies each node's innermost module from the exporter's notes into its name."""
+    for node in model.graph.all_nodes():
+        try:
+            layer = str(ast.literal_eval(node.metadata_props.get(_SCOPES, "[]"))[-2])
+        except (ValueError, SyntaxError, LookupError, TypeError):
+            continue
+        if layer not in ("", _ROOT) and not layer.startswith("_empty"):
+            node.name = f"/{layer.removeprefix(f'{_ROOT}.')}/{node.name}"
+
+
+def layer_of(node: ir.Node) -> str:
+    """Returns words for a node in a message, such as "the layer `encoder`"."""
+    name = node.name or ""
+    scopes = name.split("/")[1:-1] if name.startswith("/") else []
+    # An item of a container repeats the container's name, as in `/front/front.0/Conv`.
+    path = [a for a, b in itertools.pairwise([*scopes, ""]) if not b.startswith(f"{a}.")]
+    if path:
+        return f"the layer `{'.'.join(path)}`"
+    return f"the {node.op_type} node `{name or node.outputs[0].name}`"
