@@ -93,8 +93,8 @@ $(BIN)/tritonserver: .ci/triton | $(BIN)/pip
 	bash .ci/triton .venv
 
 .venv/.tools: constraints.txt .venv/.bench .venv/.serve | $(BIN)/pip
-	$(PIP) build clang-format hypothesis import-linter mypy nlohmann-json pytest pytest-xdist \
-		ruff tensorrt-lean-cu13
+	$(PIP) build clang-format hypothesis import-linter mypy nlohmann-json pyarrow pytest \
+		pytest-xdist ruff tensorrt-lean-cu13
 	@touch $@
 
 # These get a folder of their own, because a PyTorch with CUDA pins other versions of them.

@@ -2,20 +2,23 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from rnnx.runtime.bundle.reader import Bundle
 from rnnx.runtime.engines import ENGINES, open_engine
-from rnnx.runtime.engines.base import Engine, Options, Run
-from rnnx.runtime.errors import EngineError
+from rnnx.runtime.engines.base import ArrayEngine, Engine, Options, Run
+from rnnx.runtime.errors import EngineError, InputError
+from rnnx.runtime.inputs.direct import DirectInputs
 from rnnx.runtime.inputs.padded import Restore, from_padded, run_padded_to
 from rnnx.runtime.inputs.ragged import Array, Batch, Outputs, Ragged
 from rnnx.runtime.inputs.rows import batch_from_rows, from_rows
 from rnnx.runtime.text.predictor import Prediction, Predictor, Text
 
 CLOSED = "the model is closed; load it again"
+
+Format = Callable[[Outputs], dict[str, Any]]
 
 
 class Executor:
@@ -31,18 +34,58 @@ class Executor:
         self.engine: Engine | None = open_engine(engine_name, bundle, options)  # None once closed.
         self.target = self.engine.target
         self._sequence_name = manifest.sequence.name
-        self._has_one_input = len(manifest.data_inputs) == 1
+        self._has_one_input = len(manifest.data_inputs) == 1 and bool(manifest.axes)
         self._pad_to = manifest.padding.pad_to
+        self._input_names = {spec.name for spec in manifest.inputs}
+        self._output_names = tuple(spec.name for spec in manifest.outputs)
+        self._trimmed = [spec for spec in manifest.outputs if spec.trimmed]
+        as_is = isinstance(self.engine, ArrayEngine) and not manifest.built_in
+        self._direct = DirectInputs(manifest) if as_is and len(manifest.axes) < 2 else None
 
-    def check_rows(self, rows: Any, inputs: Mapping[str, Any]) -> Batch:
-        """Validates the arguments of `Model.run`."""
-        manifest, name = self.manifest, self._sequence_name
-        if rows is None:
-            return batch_from_rows(manifest, inputs)
-        if self._has_one_input and not inputs:
-            return Batch({name: from_rows(manifest, rows)})
-        # An input that was passed twice gets the same error as one that was left out.
-        return batch_from_rows(manifest, {} if name in inputs else {name: rows, **inputs})
+    def check_call(
+        self, rows: Any, inputs: dict[str, Any], outputs: Any = None
+    ) -> tuple[Batch, Format]:
+        """Validates the arguments of `Model.run`. `Format` gives the outputs in the same form."""
+        if self._has_one_input and type(rows) is list and not inputs and outputs is None:
+            return Batch({self._sequence_name: from_rows(self.manifest, rows)}), self.format_rows
+        inputs, wanted = self.named_inputs(rows, inputs, outputs)
+        batch = batch_from_rows(self.manifest, inputs)
+        flat = Ragged in map(type, inputs.values())
+        if wanted is None and not flat:
+            return batch, self.format_rows
+        batch.wanted = wanted
+        return batch, functools.partial(self.format_rows, wanted=wanted, flat=flat)
+
+    def check_rows(self, rows: Any, inputs: dict[str, Any]) -> Batch:
+        """Works as `check_call` does, for a caller that wants every output."""
+        return self.check_call(rows, inputs)[0]
+
+    def named_inputs(
+        self, first: Any, inputs: dict[str, Any], outputs: Any
+    ) -> tuple[dict[str, Any], tuple[str, ...] | None]:
+        """Returns a call's inputs by name, and the names of the outputs that it chose."""
+        if first is not None:
+            given = first if isinstance(first, Mapping) else {self._sequence_name: first}
+            if inputs and (twice := [name for name in given if name in inputs]):
+                raise InputError(f"the input {twice[0]} is given twice; leave one out")
+            inputs = {**given, **inputs}
+        for name, fixed in self.manifest.constants.items():
+            if name in inputs and not np.array_equal(np.ravel(inputs.pop(name)), [fixed]):
+                raise InputError(
+                    f"{name} was fixed at {fixed} when the bundle was exported; "
+                    "leave it out, or export again with an example that has the other value"
+                )
+        if outputs is None:
+            return inputs, None
+        if "outputs" in self._input_names and "outputs" not in inputs:
+            return {**inputs, "outputs": outputs}, None
+        names = self._output_names
+        chosen = [outputs] if isinstance(outputs, str) or not np.iterable(outputs) else [*outputs]
+        unknown = [name for name in chosen if not isinstance(name, str) or name not in names]
+        if unknown or not chosen:
+            cause = f"there is no output {unknown[0]!r:.40}" if unknown else "outputs is empty"
+            raise InputError(f"{cause}; choose from {', '.join(names)}")
+        return inputs, tuple(name for name in names if name in chosen)
 
     def check_padded(self, inputs: Mapping[str, Any]) -> tuple[Batch, Restore]:
         """Validates the arguments of `Model.run_padded`. `Restore` pads the outputs to match."""
@@ -65,19 +108,41 @@ class Executor:
         run = path or engine.run
         return run(batch) if time is None else run_padded_to(self.manifest, time, run, batch)
 
-    def run_padded(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    def run_padded(
+        self, inputs: Mapping[str, Any], wanted: tuple[str, ...] | None = None
+    ) -> dict[str, Array]:
         """Takes all three steps for padded arrays in host memory."""
+        engine = self.engine
+        if self._direct and engine and (sizes := self._direct.sizes(inputs)):
+            rows, time, longest = sizes
+            outputs = cast(ArrayEngine, engine).run_arrays(inputs, rows, time, wanted)
+            for spec in self._trimmed:
+                if longest < time and spec.name in outputs:
+                    kept = spec.rows_first(outputs[spec.name])[:, : spec.steps_for(longest)]
+                    outputs[spec.name] = np.ascontiguousarray(spec.graph_order(kept))
+            return outputs
         batch, restore = self.check_padded(inputs)
-        return restore(self.run(batch))
+        batch.wanted = wanted
+        results = self.run(batch)
+        return restore({name: results[name] for name in wanted or results})
 
-    def format_rows(self, outputs: Outputs) -> dict[str, Any]:
+    def format_rows(
+        self, outputs: Outputs, wanted: tuple[str, ...] | None = None, flat: bool = False
+    ) -> dict[str, Any]:
         """Converts an engine's outputs to the form that `Model.run` returns."""
-        return {
-            spec.name: out.rows()
-            if isinstance(out := outputs[spec.name], Ragged)
-            else (np.ascontiguousarray(spec.graph_order(out)) if spec.batch_axis else out)
-            for spec in self.manifest.outputs
-        }
+        formatted: dict[str, Any] = {}
+        for spec in self.manifest.chosen_outputs(wanted):
+            out = outputs[spec.name]
+            if isinstance(out, Ragged):
+                # Engines share offsets between outputs and calls, and the caller may write to them.
+                formatted[spec.name] = (
+                    Ragged(out.values, out.offsets.copy()) if flat else out.rows()
+                )
+            elif spec.batch_axis:
+                formatted[spec.name] = np.ascontiguousarray(spec.graph_order(out))
+            else:
+                formatted[spec.name] = out
+        return formatted
 
     def paths(self) -> list[Run]:
         """Returns a version of `run` for each of the engine's code paths."""

@@ -1,6 +1,6 @@
 """The model that `rnnx.load` returns."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from rnnx.runtime.bundle.reader import Bundle
@@ -35,26 +35,34 @@ class Model:
             self._executor = self._reload().executor
         return self._executor
 
-    def run(self, rows: Any = None, /, **inputs: Any) -> dict[str, Any]:
-        """Runs a list of unpadded sequences, each `[length]` ids or `[length, dim]` features.
+    def run(self, rows: Any = None, /, *, outputs: Any = None, **inputs: Any) -> dict[str, Any]:
+        """Runs unpadded sequences, each `[length]` ids or `[length, dim]` features.
 
-        A model with several inputs takes them by name. A per-step input or output is a list with
-        one array for each row. A per-row one, or a state, is one array in the graph's shape.
+        The rows are a list, a `Ragged`, a jagged nested tensor or an Arrow list array. A model with
+        several inputs takes them by name, as keywords or in a dict. A per-step output is a `Ragged`
+        if an input was one, and otherwise a list with one array for each row. A per-row input or
+        output, or a state, is one array in the graph's shape. `outputs` names the ones to compute.
         """
         executor = self.executor
-        return executor.format_rows(executor.run(executor.check_rows(rows, inputs)))
+        batch, formatted = executor.check_call(rows, inputs, outputs)
+        return formatted(executor.run(batch))
 
-    def run_padded(self, /, **inputs: Any) -> dict[str, Any]:
+    def run_padded(
+        self, arrays: Mapping[str, Any] | None = None, /, *, outputs: Any = None, **inputs: Any
+    ) -> dict[str, Any]:
         """Runs padded arrays. `lengths` or `mask` marks the real steps, which default to all.
 
         A built-in model ignores the padding, and its per-step outputs are zero there. A user's
         model returns what its module would. A GPU engine accepts arrays on its GPU through DLPack,
         and then leaves the outputs there.
         """
-        engine = self.executor.engine
+        executor = self.executor
+        inputs, wanted = executor.named_inputs(arrays, inputs, outputs)
+        engine = executor.engine
         if isinstance(engine, DeviceEngine) and any(map(is_on_gpu, inputs.values())):
-            return run_device_inputs(engine, inputs, self.executor.run_padded)
-        return self.executor.run_padded(inputs)
+            results = run_device_inputs(engine, inputs, executor.run_padded)
+            return {name: results[name] for name in wanted or results}
+        return executor.run_padded(inputs, wanted)
 
     def predict(self, texts: Iterable[Text], *, attention: bool = False) -> list[Prediction]:
         """Labels texts. A classifier returns `label`, `probability` and `probabilities` for each.

@@ -20,7 +20,7 @@ def python(code):
         (
             rnnx,
             "Batcher BundleError DeadlineError EngineError Error InputError Model "
-            "OverloadError load",
+            "OverloadError Ragged load",
         ),
         (rnnx.export, "ParityError export_model scan"),
         (rnnx.models, "AttBiLSTM Attention BiGRU Rnn load_model"),

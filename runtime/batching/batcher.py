@@ -9,7 +9,8 @@ from typing import Any, NoReturn, Self, TypeVar
 from rnnx.runtime.batching.scheduler import Finish, Scheduler
 from rnnx.runtime.engines import GPU_ENGINES
 from rnnx.runtime.errors import InputError
-from rnnx.runtime.inputs.ragged import Batch, Outputs, Ragged, Tensors
+from rnnx.runtime.executor import Format
+from rnnx.runtime.inputs.ragged import Batch, Ragged, Tensors
 from rnnx.runtime.model import Model
 from rnnx.runtime.text.predictor import Prediction, Text
 
@@ -39,25 +40,42 @@ class Batcher:
         self.scheduler = Scheduler(model.executor, int(max_tokens), int(max_queue))
 
     def run(
-        self, rows: Any = None, /, *, timeout: float | None = None, **inputs: Any
+        self,
+        rows: Any = None,
+        /,
+        *,
+        timeout: float | None = None,
+        outputs: Any = None,
+        **inputs: Any,
     ) -> dict[str, Any]:
         """Works as `Model.run` does, but may share the engine's run with other requests."""
-        batch = self._executor.check_rows(rows, inputs)
-        return self.scheduler.run(batch, self._format_copy, _seconds(timeout))
+        return self.scheduler.run(*self._checked(rows, inputs, outputs), _seconds(timeout))
 
     async def run_async(
-        self, rows: Any = None, /, *, timeout: float | None = None, **inputs: Any
+        self,
+        rows: Any = None,
+        /,
+        *,
+        timeout: float | None = None,
+        outputs: Any = None,
+        **inputs: Any,
     ) -> dict[str, Any]:
         """Works as `run` does, in a coroutine. Cancelling it withdraws the request."""
-        batch = self._executor.check_rows(rows, inputs)
-        return await self._await(batch, self._format_copy, _seconds(timeout))
+        return await self._await(*self._checked(rows, inputs, outputs), _seconds(timeout))
 
     def submit(
-        self, rows: Any = None, /, *, timeout: float | None = None, **inputs: Any
+        self,
+        rows: Any = None,
+        /,
+        *,
+        timeout: float | None = None,
+        outputs: Any = None,
+        **inputs: Any,
     ) -> Future[dict[str, Any]]:
         """Starts `run` on a copy of the inputs, and returns a future that can be cancelled."""
-        batch = Batch(_copy(self._executor.check_rows(rows, inputs).tensors))
-        return self.scheduler.submit(batch, self._format_copy, _seconds(timeout))
+        batch, finish = self._checked(rows, inputs, outputs)
+        batch.tensors = _copy(batch.tensors)
+        return self.scheduler.submit(batch, finish, _seconds(timeout))
 
     def predict(
         self, texts: Iterable[Text], *, attention: bool = False, timeout: float | None = None
@@ -91,9 +109,10 @@ class Batcher:
         result: _T = await self.scheduler.outcome(job, timeout)
         return result
 
-    def _format_copy(self, outputs: Outputs) -> dict[str, Any]:
+    def _checked(self, rows: Any, inputs: dict[str, Any], outputs: Any) -> tuple[Batch, Format]:
+        batch, formatted = self._executor.check_call(rows, inputs, outputs)
         # A view would keep other callers' outputs alive, and expose them through its `base`.
-        return self._executor.format_rows(_copy(outputs))
+        return batch, lambda results: formatted(_copy(results))
 
 
 def _copy(tensors: Tensors) -> Tensors:

@@ -23,12 +23,13 @@ def run_together(run: Run, batches: Sequence[Batch]) -> list[Outputs | Error]:
             groups.setdefault(key, []).append(batch)
         results = {key: iter(run_together(run, group)) for key, group in groups.items()}
         return [next(results[key]) for key in keys]
-    parts = [batch.tensors for batch in batches]
-    outputs = result_or_error(lambda: run(Batch(join(parts), batches[0].keeps_padding)))
+    parts, first = [batch.tensors for batch in batches], batches[0]
+    wanted = first.wanted if all(batch.wanted == first.wanted for batch in batches) else None
+    outputs = result_or_error(lambda: run(Batch(join(parts), first.keeps_padding, False, wanted)))
     if isinstance(outputs, Error):  # Bisect, so that only the batch at fault fails.
         half = len(batches) // 2
         return run_together(run, batches[:half]) + run_together(run, batches[half:])
-    return [*split(outputs, list(map(_count_rows, parts)))]
+    return [*split(outputs, [batch.rows for batch in batches])]
 
 
 def result_or_error(compute: Callable[..., Outputs], *arguments: Any) -> Outputs | Error:
@@ -42,11 +43,6 @@ def result_or_error(compute: Callable[..., Outputs], *arguments: Any) -> Outputs
         return wrapped
 
 
-def _count_rows(tensors: Tensors) -> int:
-    first = next(iter(tensors.values()))
-    return len(first.offsets) - 1 if isinstance(first, Ragged) else len(first)
-
-
 def join(parts: Sequence[Tensors]) -> Tensors:
     """Concatenates the rows of the parts."""
     joined: Tensors = {}
@@ -54,11 +50,11 @@ def join(parts: Sequence[Tensors]) -> Tensors:
         tensors: list[Any] = [part[name] for part in parts]
         if isinstance(tensors[0], Ragged):
             offsets = [0]
-            for values, own in tensors:
-                if len(own) == 2:  # One row, which is quicker without NumPy.
-                    offsets.append(offsets[-1] + len(values))
+            for tensor in tensors:
+                if len(tensor.offsets) == 2:  # One row, which is quicker without NumPy.
+                    offsets.append(offsets[-1] + len(tensor.values))
                 else:
-                    offsets += (own[1:] + offsets[-1]).tolist()
+                    offsets += (tensor.offsets[1:] + offsets[-1]).tolist()
             values = np.concatenate([tensor.values for tensor in tensors])
             joined[name] = Ragged(values, np.array(offsets, np.int64))
         else:
@@ -72,7 +68,7 @@ def split(tensors: Tensors, counts: Sequence[int], first: int = 0) -> list[Tenso
     parts: list[Tensors] = [{} for _ in spans]
     for name, tensor in tensors.items():
         if isinstance(tensor, Ragged):
-            values, offsets = tensor
+            values, offsets = tensor.values, tensor.offsets
             bounds = offsets[first : spans[-1][1] + 1].tolist()
             for part, (start, end) in zip(parts, spans, strict=True):
                 low, high = bounds[start - first], bounds[end - first]

@@ -7,8 +7,9 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from rnnx.runtime.batching.job import TIMED_OUT, Job, Results, deliver
 from rnnx.runtime.batching.merge import join, result_or_error, run_together, split
 from rnnx.runtime.errors import DeadlineError, EngineError, OverloadError
 from rnnx.runtime.executor import Executor
-from rnnx.runtime.inputs.ragged import Batch, Outputs
+from rnnx.runtime.inputs.ragged import Batch, Outputs, Ragged
 
 _T = TypeVar("_T")
 Finish = Callable[[Outputs], _T]
@@ -129,11 +130,12 @@ class Scheduler:
 
     def _size(self, batch: Batch) -> tuple[int, int]:
         """Returns the batch's rows, and the steps that the engine runs for them."""
-        rows = tokens = 0
+        rows = batch.rows
+        if self._pad_to or not self._axes:
+            return rows, rows * (self._pad_to or 1) * (len(self._axes) or 1)
+        tokens = 0
         for name in self._axes:
-            values, offsets = batch.tensors[name]
-            rows = len(offsets) - 1
-            tokens += rows * self._pad_to if self._pad_to else len(values)
+            tokens += len(cast(Ragged, batch.tensors[name]).values)
         return rows, tokens
 
     def _claim(self) -> bool:
@@ -227,7 +229,7 @@ class Scheduler:
         """Takes as many of a large job's remaining rows as fit in one run, and at least one."""
         if job.token_offsets is None:
             steps: list[Any] = [job.batch.tensors[name] for name in self._axes]
-            if self._pad_to:
+            if self._pad_to or not steps:
                 job.token_offsets = np.arange(job.rows + 1) * (job.tokens // job.rows)
             else:
                 job.token_offsets = np.asarray(sum(each.offsets for each in steps))
@@ -235,7 +237,7 @@ class Scheduler:
         fit = int(offsets.searchsorted(offsets[start] + self.max_tokens, "right")) - 1
         job.rows_taken = max(fit, start + 1)
         (rows,) = split(job.batch.tensors, [job.rows_taken - start], start)
-        return Batch(rows, job.batch.keeps_padding)
+        return replace(job.batch, tensors=rows)
 
     def _run(self, batch: Batch) -> Outputs:
         if self.on_run is not None:

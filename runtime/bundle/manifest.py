@@ -52,6 +52,10 @@ class TensorSpec:
         return tuple(size for size in self.shape if isinstance(size, int))
 
     @cached_property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.dtype)
+
+    @cached_property
     def axis(self) -> str:
         """The name of the time axis that this tensor has or measures."""
         return self.measures if self.time_axis is None else str(self.shape[self.time_axis])
@@ -94,10 +98,10 @@ class TensorSpec:
 
     def rows_first(self, padded: NDArray[Any]) -> NDArray[Any]:
         """Transposes an array from the graph's order to `[batch, time, ...]` or `[batch, ...]`."""
-        return padded.transpose(self._order)
+        return padded.transpose(self._order) if self.reordered else padded
 
     def graph_order(self, rows_first: NDArray[Any]) -> NDArray[Any]:
-        return rows_first.transpose(np.argsort(self._order))
+        return rows_first.transpose(self._inverse_order) if self.reordered else rows_first
 
     @cached_property
     def reordered(self) -> bool:
@@ -108,6 +112,10 @@ class TensorSpec:
     def _order(self) -> list[int]:
         first = [self.batch_axis, *([] if self.time_axis is None else [self.time_axis])]
         return first + [axis for axis in range(len(self.shape)) if axis not in first]
+
+    @cached_property
+    def _inverse_order(self) -> list[int]:
+        return sorted(range(len(self.shape)), key=self._order.__getitem__)
 
 
 @dataclass(frozen=True)
@@ -235,6 +243,19 @@ class Manifest:
     def data_inputs(self) -> list[TensorSpec]:
         """The inputs other than lengths and masks, which are the ones that a ragged batch holds."""
         return [spec for spec in self.inputs if not spec.derived]
+
+    @cached_property
+    def data_names(self) -> frozenset[str]:
+        return frozenset(spec.name for spec in self.data_inputs)
+
+    @cached_property
+    def row_inputs(self) -> list[TensorSpec]:
+        """The inputs that have one value for each row, states included."""
+        return [spec for spec in self.data_inputs if spec.role != "step"]
+
+    def chosen_outputs(self, names: tuple[str, ...] | None) -> list[TensorSpec]:
+        """Returns the outputs that `Batch.wanted` names, in the graph's order."""
+        return self.outputs if names is None else [s for s in self.outputs if s.name in names]
 
     @cached_property
     def axes(self) -> dict[str, list[TensorSpec]]:

@@ -82,7 +82,7 @@ def reference_tensors(index: int, tensors: Outputs) -> dict[str, Array]:
     named = {}
     for name, tensor in tensors.items():
         if isinstance(tensor, Ragged):
-            tensor, named[f"{index}/{name}/offsets"] = tensor
+            named[f"{index}/{name}/offsets"], tensor = tensor.offsets, tensor.values
         named[f"{index}/{name}"] = np.ascontiguousarray(tensor)
     return named
 
@@ -91,7 +91,7 @@ def check_references(
     bundle: Bundle, engine: str, paths: Sequence[Callable[[Batch], Outputs]]
 ) -> Iterator[Comparison]:
     """Runs the stored probes on each code path, and yields the worst result for each output."""
-    probes = list(_stored_probes(bundle))
+    probes = list(stored_probes(bundle))
     # Each path runs all probes in turn, so a result left in a buffer cannot hide a wrong path.
     by_path = [[run(batch) for _, batch, _ in probes] for run in paths]
     for (name, _, expected), results in zip(probes, zip(*by_path, strict=True), strict=True):
@@ -102,7 +102,7 @@ def check_references(
             yield Comparison(name, engine, output, max(errors), atol, all(passed))
 
 
-def _stored_probes(bundle: Bundle) -> Iterator[tuple[str, Batch, dict[str, Any]]]:
+def stored_probes(bundle: Bundle) -> Iterator[tuple[str, Batch, dict[str, Any]]]:
     """Yields each probe's name, its inputs, and each output's values and tolerances."""
     manifest = bundle.manifest
     stored = bundle.tensors(REFERENCE)
@@ -113,7 +113,7 @@ def _stored_probes(bundle: Bundle) -> Iterator[tuple[str, Batch, dict[str, Any]]
                 values = stored[key := f"{index}/{spec.name}"]
                 per_step = spec.role == "step"
                 inputs[spec.name] = (
-                    Ragged(values, stored[f"{key}/offsets"]).rows()
+                    Ragged(values, stored[f"{key}/offsets"])
                     if per_step
                     else spec.graph_order(values)
                 )

@@ -21,6 +21,11 @@ class Entry(NamedTuple):
     by_name_only: str = ""  # If set, the reason why `auto` never chooses it.
     precisions: Set[str] = frozenset({"fp32", "fp16"})
     fused: bool = False  # It runs the manifest's `network`, and not the graph.
+    kernels: bool = False  # It runs the kernel graph, and so any precision of a bundle with one.
+
+    def runs(self, manifest: Manifest) -> bool:
+        """Returns whether the engine has the bundle's precision."""
+        return manifest.precision in self.precisions or bool(self.kernels and manifest.kernels)
 
 
 # `auto` tries them in this order, best first.
@@ -31,7 +36,7 @@ ENGINES = {
     ),
     "ort-cuda": Entry("rnnx.runtime.engines.ort_cuda", {"device"}),
     "cpu": Entry("rnnx.runtime.engines.cpu", precisions=frozenset(PRECISIONS), fused=True),
-    "ort": Entry("rnnx.runtime.engines.ort"),
+    "ort": Entry("rnnx.runtime.engines.ort", kernels=True),
 }
 GPU_ENGINES = [name for name, entry in ENGINES.items() if "device" in entry.takes]
 
@@ -75,9 +80,15 @@ def check_bundle(name: str, manifest: Manifest) -> None:
     if why := why_unsupported(name, manifest):
         able = ", ".join(other for other in ENGINES if not why_unsupported(other, manifest))
         raise Unavailable(f"engine {name} cannot run this model: {why}; use auto, {able}")
-    if (precision := manifest.precision) not in ENGINES[name].precisions:
-        able = " or ".join(n for n, entry in ENGINES.items() if precision in entry.precisions)
-        raise Unavailable(f"engine {name} cannot run {precision}; use {able}, or export in fp32")
+    if not ENGINES[name].runs(manifest):
+        able = " or ".join(
+            other
+            for other, entry in ENGINES.items()
+            if entry.runs(manifest) and not why_unsupported(other, manifest)
+        )
+        raise Unavailable(
+            f"engine {name} cannot run {manifest.precision}; use {able}, or export in fp32"
+        )
 
 
 def check_available(name: str, options: Options) -> None:

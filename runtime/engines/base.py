@@ -4,14 +4,15 @@ import abc
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from rnnx.runtime.bundle.manifest import Steps
 from rnnx.runtime.cores import usable_cores
 from rnnx.runtime.errors import InputError
-from rnnx.runtime.inputs.ragged import Batch, Outputs
+from rnnx.runtime.inputs.ragged import Array, Batch, Outputs
 
 Run = Callable[[Batch], Outputs]
 
@@ -55,7 +56,8 @@ class Engine(abc.ABC):
     def run(self, batch: Batch) -> Outputs:
         """Returns a batch's outputs in the manifest's order. The batch may be empty.
 
-        Several threads may call this at once.
+        It may leave out the outputs that the batch does not want. Several threads may call this
+        at once.
         """
 
     def paths(self) -> Sequence[Run]:
@@ -64,6 +66,16 @@ class Engine(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Frees resources, such as GPU memory, that must not wait for garbage collection."""
+
+
+class ArrayEngine(Engine):
+    """An engine that can also take the graph's own padded arrays, from host memory."""
+
+    @abc.abstractmethod
+    def run_arrays(
+        self, inputs: Mapping[str, Array], rows: int, steps: Steps, wanted: tuple[str, ...] | None
+    ) -> dict[str, Array]:
+        """Runs valid arrays of at most `max_batch` rows, padding and all, and copies nothing."""
 
 
 def _device_index(device: int | str) -> int:

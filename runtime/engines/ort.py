@@ -3,22 +3,30 @@
 import ctypes
 import functools
 import importlib.metadata
+import logging
 import os
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnx.runtime.bundle.reader import GRAPH, Bundle
-from rnnx.runtime.engines.base import Engine, Options
-from rnnx.runtime.engines.padding import SubBatches, check_output_shapes
+from rnnx.runtime import native
+from rnnx.runtime.bundle.manifest import KERNEL_LENGTHS, Manifest, Steps, TensorSpec
+from rnnx.runtime.bundle.reader import GRAPH, KERNEL_GRAPH, Bundle
+from rnnx.runtime.engines.base import ArrayEngine, Options
+from rnnx.runtime.engines.padding import SubBatches
 from rnnx.runtime.errors import EngineError, Unavailable, first_line
-from rnnx.runtime.inputs.ragged import Array, Batch, Outputs
+from rnnx.runtime.inputs.ragged import Array, Batch, Outputs, Ragged, even_offsets
+from rnnx.runtime.inputs.values import is_within
 
-# A larger sub-batch only adds padding and overflows the cache.
+_log = logging.getLogger("rnnx")
+
+# A larger sub-batch only adds padding and overflows the cache. Short rows may still fill
+# `_MIN_TOKENS`, or the cost of each run would dominate.
 _MAX_ROWS = 32
-_MAX_TOKENS = 8192
+_MIN_TOKENS, _MAX_TOKENS = 512, 8192
 
 # The two packages share a folder, so uninstalling only one would break the other.
 REINSTALL = "run `pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu`"
@@ -53,10 +61,12 @@ def import_onnxruntime() -> Any:
 class Graph:
     """An ONNX Runtime session on the CPU. It runs padded arrays without checking them."""
 
-    def __init__(self, graph: bytes, threads: int, disabled: Sequence[str] = ()) -> None:
-        """`disabled` names optimizers that ONNX Runtime must not apply."""
+    def __init__(
+        self, graph: bytes, threads: int, disabled: Sequence[str] = (), kernels: bool = False
+    ) -> None:
+        """`disabled` names optimizers to skip, and `kernels` registers rnnx's own operator."""
         self.version: str = import_onnxruntime().__version__
-        self._open = functools.partial(_open_session, graph, threads, disabled)
+        self._open = functools.partial(_open_session, graph, threads, disabled, kernels)
         self._session = self._open()
         if threads > 1:
             _threaded_graphs.add(self)
@@ -72,7 +82,7 @@ class Graph:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
         self._session = None
 
-    def run(self, inputs: dict[str, Array], names: list[str] | None = None) -> list[Array]:
+    def run(self, inputs: Mapping[str, Array], names: list[str] | None = None) -> list[Array]:
         try:
             outputs: list[Array] = self.session.run(names, inputs)
         except Exception as error:
@@ -80,12 +90,17 @@ class Graph:
         return outputs
 
 
-def _open_session(graph: bytes, threads: int, disabled: Sequence[str]) -> Any:
+def _open_session(graph: bytes, threads: int, disabled: Sequence[str], kernels: bool) -> Any:
     ort = import_onnxruntime()
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Errors come as exceptions.
     try:
+        if kernels:
+            options.register_custom_ops_library(native.library_path())
+            options.add_session_config_entry("rnnx.threads", str(threads))
+            if isa := os.environ.get("RNNX_CPU_ISA"):
+                options.add_session_config_entry("rnnx.cpu_isa", isa)
         return ort.InferenceSession(
             graph, options, providers=["CPUExecutionProvider"], disabled_optimizers=list(disabled)
         )
@@ -102,34 +117,118 @@ _threaded_graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class OrtEngine(Engine):
+class OrtEngine(ArrayEngine):
+    """Runs the graph that has our kernels in it if the bundle has one, or else the plain graph."""
+
     def __init__(self, bundle: Bundle, options: Options) -> None:
-        self._manifest = bundle.manifest
-        self._graph = Graph(bundle.files[GRAPH], options.threads)
+        manifest, graph = bundle.manifest, None
+        self._takes_lengths = False
+        if kernels := manifest.kernels:
+            try:
+                graph = Graph(bundle.graph(KERNEL_GRAPH), options.threads, kernels=True)
+                self._takes_lengths = kernels["lengths"]
+            except EngineError as error:
+                _log.warning("rnnx's kernels do not load, so the plain graph will run: %s", error)
+        self._graph = graph or Graph(bundle.files[GRAPH], options.threads)
         self.target = f"ONNX Runtime {self._graph.version}"
+        if graph:
+            self.target += " with rnnx's kernels"
+        if self._takes_lengths:
+            lengths = TensorSpec(KERNEL_LENGTHS, "lengths", "int32", ["batch"])
+            padding = replace(manifest.padding, ignored=True)
+            manifest = replace(manifest, inputs=[*manifest.inputs, lengths], padding=padding)
+        self._manifest = manifest
+        self._plan = functools.lru_cache(256)(functools.partial(_plan, manifest))
 
     def run(self, batch: Batch) -> Outputs:
-        manifest, sub_batches = self._manifest, SubBatches(self._manifest, batch)
-        most = manifest.limits.max_batch
+        manifest, rows = self._manifest, batch.rows
+        if 0 < rows <= manifest.limits.max_batch and (steps := self._even_length(batch, rows)):
+            return self._run_even(batch, rows, steps)
+        sub_batches, most = SubBatches(manifest, batch), manifest.limits.max_batch
 
         def capacity(steps: int) -> int:
             if batch.keeps_padding:
                 return most
-            return min(_MAX_ROWS, most, max(1, _MAX_TOKENS // steps))
+            return min(most, max(_MAX_ROWS, _MIN_TOKENS // steps), max(1, _MAX_TOKENS // steps))
 
-        for rows in sub_batches.split(capacity, separate_short_rows=True):
-            shape = len(rows), sub_batches.steps(rows)
+        for part in sub_batches.split(capacity, separate_short_rows=True):
+            shape = len(part), sub_batches.steps(part)
             feed = {s.name: np.empty(s.shape_for(*shape), s.dtype) for s in manifest.inputs}
-            sub_batches.fill(rows, list(feed.values()))
-            outputs = self._graph.run(feed, [spec.name for spec in manifest.outputs])
-            check_output_shapes(manifest, [output.shape for output in outputs], *shape)
-            for spec, output in zip(manifest.outputs, outputs, strict=True):
-                if output.dtype != spec.dtype:
-                    raise EngineError(
-                        f"the graph's {spec.name} is not {spec.dtype}; export the bundle again"
-                    )
-            sub_batches.collect(rows, outputs)
+            sub_batches.fill(part, list(feed.values()))
+            outputs = self._run_graph(feed, self._plan(*shape, batch.wanted))
+            sub_batches.collect(part, [outputs.get(spec.name) for spec in manifest.outputs])
         return sub_batches.outputs()
+
+    def run_arrays(
+        self, inputs: Mapping[str, Array], rows: int, steps: Steps, wanted: tuple[str, ...] | None
+    ) -> dict[str, Array]:
+        if self._takes_lengths:
+            inputs = {**inputs, KERNEL_LENGTHS: np.full(rows, steps, np.int32)}
+        return self._run_graph(inputs, self._plan(rows, steps, wanted))
+
+    def _even_length(self, batch: Batch, rows: int) -> int:
+        """Returns the length that all rows have, or 0 if they differ or have several time axes."""
+        if len(self._manifest.axes) > 1:
+            return 0
+        steps = batch.tensors[self._manifest.sequence.name]
+        if not isinstance(steps, Ragged):
+            return 1
+        length, uneven = divmod(len(steps.values), rows)
+        if rows > 1 and (uneven or not is_within(steps.lengths, length, length)):
+            return 0
+        return length
+
+    def _run_even(self, batch: Batch, rows: int, steps: int) -> Outputs:
+        """Runs rows of one length, whose flat values are the padded array already."""
+        feed, tensors = {}, batch.tensors
+        for spec in self._manifest.inputs:
+            tensor = tensors.get(spec.name)
+            if tensor is None:
+                value = steps if spec.role == "lengths" else not spec.pad_value
+                feed[spec.name] = array = np.empty(spec.shape_for(rows, steps), spec.numpy_dtype)
+                array.fill(value)
+            elif isinstance(tensor, Ragged):
+                padded = tensor.values.reshape(rows, steps, *spec.item_shape)
+                feed[spec.name] = spec.graph_order(padded)
+            else:
+                feed[spec.name] = spec.graph_order(tensor)
+        plan = self._plan(rows, steps, batch.wanted)
+        outputs: dict[str, Any] = self._run_graph(feed, plan)
+        for spec in plan.specs:
+            if spec.role == "step":
+                padded = spec.rows_first(outputs[spec.name])
+                length = padded.shape[1]
+                flat = np.ascontiguousarray(padded).reshape(rows * length, *spec.item_shape)
+                outputs[spec.name] = Ragged(flat, even_offsets(rows, length))
+            elif spec.batch_axis:
+                outputs[spec.name] = spec.rows_first(outputs[spec.name])
+        return outputs
+
+    def _run_graph(self, feed: Mapping[str, Array], plan: "_Plan") -> dict[str, Array]:
+        outputs = self._graph.run(feed, plan.names)
+        if [(output.shape, output.dtype) for output in outputs] != plan.layouts:
+            for name, output, (shape, dtype) in zip(plan.names, outputs, plan.layouts, strict=True):
+                if output.shape != shape:
+                    raise EngineError(
+                        f"the graph gave {name} the shape {output.shape}, not {shape}"
+                    )
+                if output.dtype != dtype:
+                    raise EngineError(f"the graph's {name} is not {dtype}; export the bundle again")
+        return dict(zip(plan.names, outputs, strict=False))
+
+
+class _Plan(NamedTuple):
+    """The outputs of one run of the graph, with the shape and the dtype that each must have."""
+
+    specs: list[TensorSpec]
+    names: list[str]
+    layouts: list[tuple[tuple[int, ...], np.dtype[Any]]]
+
+
+def _plan(manifest: Manifest, rows: int, steps: Steps, wanted: tuple[str, ...] | None) -> _Plan:
+    specs = manifest.chosen_outputs(wanted)
+    layouts = [(spec.shape_for(rows, steps), spec.numpy_dtype) for spec in specs]
+    return _Plan(specs, [spec.name for spec in specs], layouts)
 
 
 open_engine = OrtEngine

@@ -1,5 +1,6 @@
 """Sorts, splits and pads a ragged batch for an engine that needs padded arrays."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -7,6 +8,9 @@ import numpy as np
 from rnnx.runtime.bundle.manifest import Manifest, Steps
 from rnnx.runtime.errors import EngineError
 from rnnx.runtime.inputs.ragged import Array, Batch, Outputs, Ragged, step_mask
+
+# From this size on, one copy for each row costs less than indexing, which copies everything twice.
+_WIDE_ROW_BYTES = 2048
 
 
 class _AxisLengths(dict[str, int]):
@@ -31,11 +35,12 @@ class SubBatches:
             if isinstance(steps := batch.tensors[specs[0].name], Ragged)
         }
         # A row's length is that of its longest axis.
-        self.lengths: Array = np.max(list(self._axes.values()), axis=0)
+        first, *others = self._axes.values() or [np.ones(batch.rows, np.int64)]
+        self.lengths: Array = functools.reduce(np.maximum, others, first)
         # Whether more padding could change the outputs, so that rows must run at their own length.
         self.exact = batch.keeps_padding or not manifest.padding.ignored
         self._results: Outputs = {}
-        for out in manifest.outputs:
+        for out in manifest.chosen_outputs(batch.wanted):
             if out.role == "step":
                 lengths = out.steps_for(self._axes[out.axis])
                 values = np.empty((lengths.sum(), *out.item_shape), out.dtype)
@@ -65,7 +70,7 @@ class SubBatches:
 
     def steps(self, rows: Array) -> Steps:
         """Returns the shortest padded length that holds these rows."""
-        if len(self._axes) == 1:
+        if len(self._axes) < 2:
             return int(self.lengths[rows[0]])
         return _AxisLengths(
             {axis: int(lengths[rows].max()) for axis, lengths in self._axes.items()}
@@ -79,7 +84,11 @@ class SubBatches:
             rows = np.append(rows, rows[-1:].repeat(unused))
         for spec, view in zip(specs, views, strict=True):
             source = self._tensors.get(spec.name)
-            if isinstance(source, Ragged):
+            if isinstance(source, Ragged) and view[0].nbytes >= _WIDE_ROW_BYTES:
+                for padded, (start, end) in zip(view, _bounds(source, rows), strict=True):
+                    padded[: end - start] = source.values[start:end]
+                    padded[end - start :] = spec.fill
+            elif isinstance(source, Ragged):
                 mask, tokens = _locate_steps(source.offsets, rows, view.shape[1])
                 view[...] = spec.fill
                 view[mask] = source.values[tokens]
@@ -90,18 +99,27 @@ class SubBatches:
             else:
                 view[...] = spec.derive(step_mask(self._axes[spec.axis][rows], view.shape[1]))
 
-    def collect(self, rows: Array, outputs: Sequence[Array]) -> None:
-        """Copies a sub-batch's padded outputs into the outputs of the whole batch."""
+    def collect(self, rows: Array, outputs: Sequence[Array | None]) -> None:
+        """Copies a sub-batch's padded outputs, which may be None where they are not wanted."""
         for spec, got in zip(self._manifest.outputs, outputs, strict=True):
-            result, got = self._results[spec.name], spec.rows_first(got)[: len(rows)]
-            if isinstance(result, Ragged):
+            if got is None or (result := self._results.get(spec.name)) is None:
+                continue
+            got = spec.rows_first(got)[: len(rows)]
+            if not isinstance(result, Ragged):
+                result[rows] = got
+            elif got[0].nbytes >= _WIDE_ROW_BYTES:
+                for padded, (start, end) in zip(got, _bounds(result, rows), strict=True):
+                    result.values[start:end] = padded[: end - start]
+            else:
                 mask, tokens = _locate_steps(result.offsets, rows, got.shape[1])
                 result.values[tokens] = got[mask]
-            else:
-                result[rows] = got
 
     def outputs(self) -> Outputs:
         return self._results
+
+
+def _bounds(steps: Ragged, rows: Array) -> Iterator[tuple[int, int]]:
+    return zip(steps.offsets[rows].tolist(), steps.offsets[rows + 1].tolist(), strict=True)
 
 
 def _locate_steps(offsets: Array, rows: Array, time: int) -> tuple[Array, Array]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ def from_padded(
     that `inputs` are exactly the graph's own.
     """
     _check_names(manifest, inputs)
+    keep = keep and bool(manifest.axes)
     keep = keep and all(inputs.get(s.name) is not None for s in manifest.inputs)
     keep = keep and len(inputs) == len(manifest.inputs)
     tensors: Tensors = {}
@@ -44,12 +46,12 @@ def from_padded(
                     f"{spec.name} has shape {list(spec.graph_order(padded).shape)}; "
                     f"beside the other inputs it must be {list(spec.shape_for(*wanted))}"
                 )
-            values, offsets = Ragged.of(padded[mask], mask.sum(axis=1))
-            values = checked_values(manifest, spec, values, offsets)
-            tensors[spec.name] = Ragged(values, np.unique(offsets))
+            real = Ragged.of(padded[mask], mask.sum(axis=1))
+            values = checked_values(manifest, spec, real.values, real.offsets)
+            tensors[spec.name] = Ragged(values, np.unique(real.offsets))
             if keep:
                 tensors[spec.name] = _full_length_rows(_with_valid_padding(manifest, spec, padded))
-    tensors |= per_row_inputs(manifest, inputs, len(masks["time"]))
+    tensors |= per_row_inputs(manifest, inputs, len(masks["time"]) if masks else None)
     if keep:
         for spec in manifest.inputs:
             if spec.derived:
@@ -85,8 +87,8 @@ def run_padded_to(
             lengths[spec.axis] = steps.lengths
             real = step_mask(steps.lengths, time)
             padded[spec.name] = _full_length_rows(steps.scatter(real, spec.fill))
-    outputs = run(Batch(padded, batch.keeps_padding))
-    for spec in manifest.outputs:
+    outputs = run(replace(batch, tensors=padded))
+    for spec in manifest.chosen_outputs(batch.wanted):
         if isinstance(out := outputs[spec.name], Ragged):
             own = spec.steps_for(lengths[spec.axis])
             real = step_mask(own, spec.steps_for(time))
@@ -99,7 +101,8 @@ def _restore(
 ) -> dict[str, Array]:
     restored = {}
     for spec in manifest.outputs:
-        out = outputs[spec.name]
+        if (out := outputs.get(spec.name)) is None:
+            continue
         if isinstance(out, Ragged):
             mask = masks[spec.axis]
             lengths, time = mask.sum(axis=1), max(0, spec.steps_for(mask.shape[1]))

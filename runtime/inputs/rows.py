@@ -8,6 +8,7 @@ import numpy as np
 
 from rnnx.runtime.bundle.manifest import Manifest, TensorSpec
 from rnnx.runtime.errors import InputError
+from rnnx.runtime.inputs.flat import as_flat
 from rnnx.runtime.inputs.ragged import Array, Batch, Ragged, Tensors, single_row_offsets
 from rnnx.runtime.inputs.values import (
     ON_GPU,
@@ -16,6 +17,8 @@ from rnnx.runtime.inputs.values import (
     dtype_kinds,
     first_true,
     is_on_gpu,
+    is_within,
+    value_range,
     with_input_name,
 )
 
@@ -24,48 +27,65 @@ EMPTY = "the sequence is empty; give at least one step, or leave the row out"
 
 def batch_from_rows(manifest: Manifest, inputs: Mapping[str, Any]) -> Batch:
     """Takes each per-step input as a list of rows, and any other in the graph's own shape."""
-    names = [spec.name for spec in manifest.data_inputs]
-    if inputs.keys() != set(names):
-        wanted = f"one list of rows, alone or as {names[0]}="
-        if len(names) > 1:
-            wanted = "its inputs by name: " + ", ".join(f"{name}=" for name in names)
-        raise InputError(
-            f"run takes {wanted}; for padded arrays with lengths or a mask, use run_padded"
-        )
+    if inputs.keys() != manifest.data_names:
+        raise _wrong_names(manifest)
     tensors: Tensors = {}
     count = None
     for specs in manifest.axes.values():
-        lead, *others = (from_rows(manifest, inputs[spec.name], spec) for spec in specs)
-        count = len(lead.offsets) - 1 if count is None else count
-        for spec, steps in zip(specs, (lead, *others), strict=True):
-            if len(steps.offsets) - 1 != count:
+        lead = None
+        for spec in specs:
+            steps = tensors[spec.name] = from_rows(manifest, inputs[spec.name], spec)
+            if count is None:
+                count = len(steps.offsets) - 1
+            elif len(steps) != count:
                 raise InputError(
-                    f"{spec.name} has {len(steps.offsets) - 1} rows, and {manifest.sequence.name} "
+                    f"{spec.name} has {len(steps)} rows, and {manifest.sequence.name} "
                     f"has {count}; give every input the same rows"
                 )
-            if steps is not lead and (row := first_true(steps.lengths != lead.lengths)) is not None:
+            if lead is None:
+                lead = steps
+            elif (row := first_true(steps.lengths != lead.lengths)) is not None:
                 raise InputError(
                     f"{spec.name} has {steps.lengths[row]} steps, and {specs[0].name} has "
                     f"{lead.lengths[row]}; give them the same steps",
                     row,
                 )
-            tensors[spec.name] = steps
-    assert count is not None
-    return Batch(tensors | per_row_inputs(manifest, inputs, count))
+    tensors |= per_row_inputs(manifest, inputs, count)
+    return Batch(tensors)
 
 
-def per_row_inputs(manifest: Manifest, inputs: Mapping[str, Any], rows: int) -> Tensors:
+def _wrong_names(manifest: Manifest) -> InputError:
+    names = [spec.name for spec in manifest.data_inputs]
+    wanted = f"one list of rows, alone or as {names[0]}="
+    if len(names) > 1:
+        wanted = "its inputs by name: " + ", ".join(f"{name}=" for name in names)
+    padded = "; for padded arrays with lengths or a mask, use run_padded" if manifest.axes else ""
+    return InputError(f"run takes {wanted}{padded}")
+
+
+def per_row_inputs(manifest: Manifest, inputs: Mapping[str, Any], rows: int | None) -> Tensors:
+    """Validates the inputs that are not per step. The first gives `rows`, if that is None."""
     tensors: Tensors = {}
-    for spec in manifest.data_inputs:
-        if spec.role != "step":
-            values = as_numbers(inputs[spec.name], spec.name, kinds=dtype_kinds(spec))
-            if values.shape != (wanted := spec.shape_for(rows, 1)) and (rows or values.size):
+    for spec in manifest.row_inputs:
+        values = as_numbers(inputs[spec.name], spec.name, None, dtype_kinds(spec))
+        if rows is None:
+            if values.size and values.ndim != len(spec.shape):
+                raise InputError(
+                    f"{spec.name} has shape {list(values.shape)}; it must be {spec.shape_text}"
+                )
+            rows = values.shape[spec.batch_axis] if values.size else 0
+        if values.shape != (wanted := spec.shape_for(rows, 1)):
+            if rows or values.size:
                 raise InputError(
                     f"{spec.name} has shape {list(values.shape)}; "
                     f"for {rows} rows it must be {list(wanted)}"
                 )
-            values = spec.rows_first(values.reshape(wanted))
-            tensors[spec.name] = checked_values(manifest, spec, values, None)
+            values = values.reshape(wanted)
+        # A state stays in the graph's order in memory, since that is how an engine passes it on.
+        low, high = value_range(manifest, spec)
+        ready = values.dtype is spec.numpy_dtype and rows and is_within(values, low, high)
+        values = spec.rows_first(values)
+        tensors[spec.name] = values if ready else checked_values(manifest, spec, values, None)
     return tensors
 
 
@@ -73,6 +93,8 @@ def from_rows(manifest: Manifest, rows: Any, spec: TensorSpec | None = None) -> 
     """Validates and packs one per-step input, by default the model's first."""
     spec, limits = spec or manifest.sequence, manifest.limits
     if type(rows) is not list:
+        if (flat := as_flat(rows, spec)) is not None:
+            return _checked_flat(manifest, spec, flat)
         rows = _as_list(rows, spec)
     if not rows:
         return Ragged(np.empty((0, *spec.item_shape), spec.dtype), np.zeros(1, np.int64))
@@ -99,6 +121,18 @@ def from_rows(manifest: Manifest, rows: Any, spec: TensorSpec | None = None) -> 
     return Ragged(checked_values(manifest, spec, values, offsets), offsets)
 
 
+def _checked_flat(manifest: Manifest, spec: TensorSpec, flat: Ragged) -> Ragged:
+    limits, lengths = manifest.limits, flat.lengths
+    if len(lengths) and not is_within(lengths, limits.min_length, limits.max_length):
+        row = int(((lengths < limits.min_length) | (lengths > limits.max_length)).argmax())
+        if (backwards := first_true(lengths < 0)) is not None:
+            raise InputError(f"the offsets of {spec.name} decrease; they must rise", backwards)
+        if lengths[row] == 0:
+            raise InputError(with_input_name(manifest, spec, EMPTY), row)
+        check_length(manifest, lengths[row], row)
+    return Ragged(checked_values(manifest, spec, flat.values, flat.offsets), flat.offsets)
+
+
 def check_length(manifest: Manifest, length: int, row: int) -> None:
     limits = manifest.limits
     if length > limits.max_length:
@@ -117,6 +151,8 @@ def check_length(manifest: Manifest, length: int, row: int) -> None:
 
 
 def _as_list(rows: Any, spec: TensorSpec) -> list[Any]:
+    if getattr(rows, "is_nested", False):  # Not every PyTorch nested tensor can be iterated.
+        return list(rows.unbind())
     if is_on_gpu(rows):
         raise InputError(f"{spec.name} {ON_GPU}")
     if isinstance(rows, str | bytes | Mapping | set) or not np.iterable(rows):

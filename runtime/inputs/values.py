@@ -13,6 +13,8 @@ _DLPACK_GPUS = (2, 13)  # CUDA's device memory, and its managed memory.
 _MAX_FEATURE = float(np.float32(1e32))  # A gate's weighted sum of such values stays finite.
 _MAX_FP16 = float(np.finfo(np.float16).max)
 
+_INTEGER_RANGES = {"bool": (0, 1), "int32": (-(2**31), 2**31 - 1), "int64": (-(2**63), 2**63 - 1)}
+
 
 def is_on_gpu(value: Any) -> bool:
     locate = getattr(value, "__dlpack_device__", None)
@@ -26,7 +28,14 @@ def value_range(manifest: Manifest, spec: TensorSpec) -> tuple[float, float]:
     if spec.dtype == "float32":
         largest = _MAX_FP16 if manifest.precision == "fp16" else _MAX_FEATURE
         return -largest, largest
-    return (0, 1) if spec.dtype == "bool" else (np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max)
+    return _INTEGER_RANGES[spec.dtype]
+
+
+def is_within(values: Array, low: float, high: float) -> bool:
+    """Returns whether every value of an array that is not empty lies in this range."""
+    # argmin and argmax start several times faster than min and max, which shows at batch 1.
+    # Both stop at a NaN, which fails the comparison.
+    return bool(values.item(values.argmin()) >= low and values.item(values.argmax()) <= high)
 
 
 def dtype_kinds(spec: TensorSpec) -> str:
@@ -35,6 +44,8 @@ def dtype_kinds(spec: TensorSpec) -> str:
 
 
 def as_numbers(value: Any, name: str, row: int | None = None, kinds: str = "iuf") -> Array:
+    if type(value) is np.ndarray and value.dtype.kind in kinds:
+        return value
     if is_on_gpu(value):
         raise InputError(f"{name} {ON_GPU}", row)
     try:
@@ -76,6 +87,10 @@ def checked_values(
 ) -> Array:
     """Returns valid values, contiguous and in the input's dtype. Per-row ones have no offsets."""
     low, high = value_range(manifest, spec)
+    flags = values.flags
+    ready = values.dtype is spec.numpy_dtype and flags.c_contiguous and flags.aligned
+    if ready and values.size and not spec.ends_rows and is_within(values, low, high):
+        return values
     floats = spec.dtype == "float32"
     if floats:
         if values.dtype != np.float32:
@@ -87,16 +102,12 @@ def checked_values(
         if (fractional := values != np.floor(values)).any():
             cause = "{noun} {value}{step} is not a whole number"
             raise _value_error(manifest, spec, values, offsets, fractional, cause)
-    # argmin and argmax start several times faster than min and max, which shows at batch 1.
-    # Both stop at a NaN, which fails the comparison.
-    if values.size and not (
-        values.item(values.argmin()) >= low and values.item(values.argmax()) <= high
-    ):
+    if values.size and not is_within(values, low, high):
         raise _value_error(manifest, spec, values, offsets, *_out_of_range(manifest, spec, values))
     if spec.ends_rows and (ends := values == spec.pad_value).any():
         cause = "{noun} {value}{step} is the padding id, which ends a row; leave it out"
         raise _value_error(manifest, spec, values, offsets, ends, cause)
-    return values if floats else values.astype(spec.dtype, order="C")
+    return values if floats else values.astype(spec.dtype, order="C", copy=not values.flags.aligned)
 
 
 def _out_of_range(manifest: Manifest, spec: TensorSpec, values: Array) -> tuple[Array, str]:

@@ -14,6 +14,7 @@ from rnnx.runtime.errors import (
 
 if TYPE_CHECKING:
     from rnnx.runtime.batching.batcher import Batcher
+    from rnnx.runtime.inputs.ragged import Ragged
     from rnnx.runtime.loading import load
     from rnnx.runtime.model import Model
 
@@ -26,11 +27,17 @@ __all__ = [
     "InputError",
     "Model",
     "OverloadError",
+    "Ragged",
     "load",
 ]
 
 # These are imported on first use, so that `rnnx --help` does not wait for NumPy.
-_LAZY = {"Batcher": "batching.batcher", "Model": "model", "load": "loading"}
+_LAZY = {
+    "Batcher": "batching.batcher",
+    "Model": "model",
+    "Ragged": "inputs.ragged",
+    "load": "loading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -61,6 +61,7 @@ def id_row_reader(manifest: Manifest, layout: Layout) -> IdRowReader | None:
     spec, limits, (ids, *others) = manifest.sequence, manifest.limits, layout.inputs
     applies = (
         ids.spec is spec
+        and spec.role == "step"
         and spec.vocabulary
         and not spec.item_shape
         and [each.spec.role for each in others] in ([], ["lengths"])

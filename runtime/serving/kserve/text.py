@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -81,9 +81,8 @@ def rows_from(first: int) -> Iterator[None]:
 
 def batch_size(manifest: Manifest, batch: Batch) -> tuple[int, int]:
     """Returns the tokens in a batch of texts, and about the bytes of its unpadded outputs."""
-    ids, offsets = batch.tensors[manifest.sequence.name]
-    rows = len(offsets) - 1
-    return len(ids), output_bytes(manifest, rows, len(ids) // max(1, rows) + 1)
+    rows, tokens = batch.rows, len(cast(Ragged, batch.tensors[manifest.sequence.name]).values)
+    return tokens, output_bytes(manifest, rows, tokens // max(1, rows) + 1)
 
 
 def pad_outputs(manifest: Manifest, outputs: Outputs) -> dict[str, Array]:
