@@ -70,7 +70,7 @@ std::string compile(const Nvrtc& nvrtc, int capability, const std::string& file,
   nvrtc.version.call(&major, &minor);
   const std::string version = join("NVRTC ", major, ".", minor);
   std::vector<std::string> options{join("--gpu-architecture=sm_", capability), "--std=c++17",
-                                   "--ptxas-options=--verbose"};
+                                   "--ptxas-options=--verbose", "--generate-line-info"};
   for (const std::string& macro : macros) options.push_back("-D" + macro);
 
   std::string command = version + " " + file, text;

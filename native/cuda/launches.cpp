@@ -12,6 +12,7 @@ Launches::Launches(const Model& model) : model_(model) {
 void Launches::queue(const Work& work) {
   reserve(work.batch);
   if (blas_) blas_->use(work.stream);
+  const int* next_tile = reinterpret_cast<const int*>(work.device_rows + work.batch.rows);
   for (const DeviceLayer& layer : model_.layers) {
     const bool folded = &layer == &model_.layers[0] && model_.table.data();
     if (!folded) project(work, layer);
@@ -25,7 +26,7 @@ void Launches::queue(const Work& work) {
                                    .vocabulary = int(model_.signature.vocabulary),
                                    .directions = int(layer.directions),
                                    .hidden = int(layer.hidden)};
-    layer.layout ? recur(work, layer, arguments) : step_through(work, layer, arguments);
+    layer.layout ? recur(work, layer, arguments, next_tile) : step_through(work, layer, arguments);
   }
   finish(work);
 }
@@ -62,13 +63,14 @@ void Launches::project(const Work& work, const DeviceLayer& layer) {
   }
 }
 
-void Launches::recur(const Work& work, const DeviceLayer& layer, const LayerArguments& arguments) {
-  const size_t rows = work.batch.rows;
-  const bool untiled = !model_.half && rows <= std::min(layer.clusters, kMostUntiledRows);
-  const size_t tiles = untiled ? rows : divide_up(rows, model_.half ? kHalfRows : kSingleRows);
-  (untiled ? layer.rows : layer.tiles)
-      .launch(work.stream, std::min(tiles, layer.clusters) * layer.layout->blocks, layer.directions,
-              PersistentArguments{arguments, layer.packed.data()});
+// Moves `next_tile` past this layer's part of the schedule.
+void Launches::recur(const Work& work, const DeviceLayer& layer, const LayerArguments& arguments,
+                     const int*& next_tile) {
+  const Tiling tiling(model_, layer, work.batch.rows);
+  (tiling.rows == 1 ? layer.rows : layer.tiles)
+      .launch(work.stream, tiling.clusters * layer.layout->blocks, layer.directions,
+              PersistentArguments{arguments, layer.packed.data(), next_tile});
+  next_tile += tiling.tiles;
 }
 
 void Launches::step_through(const Work& work, const DeviceLayer& layer,

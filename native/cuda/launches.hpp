@@ -4,15 +4,15 @@
 #include "bundle/batch.hpp"
 #include "cuda/blas.hpp"
 #include "cuda/kernels/arguments.hpp"
-#include "cuda/model.hpp"
+#include "cuda/schedule.hpp"
 
 namespace rnnx::cuda {
 
 struct Work {
   Batch batch;                // Its values are on the device.
   std::span<const Row> rows;  // The sorted rows, on the host.
-  const Row* device_rows;     // The same rows, on the device.
-  int* faults;                // Null if the values have been checked.
+  const Row* device_rows;  // The same rows on the device, where the rest of the schedule follows.
+  int* faults;             // Null if the values have been checked.
   Handle stream;
 };
 
@@ -25,7 +25,8 @@ class Launches {
  private:
   void reserve(const Batch& batch);
   void project(const Work& work, const DeviceLayer& layer);
-  void recur(const Work& work, const DeviceLayer& layer, const LayerArguments& arguments);
+  void recur(const Work& work, const DeviceLayer& layer, const LayerArguments& arguments,
+             const int*& next_tile);
   void step_through(const Work& work, const DeviceLayer& layer, const LayerArguments& arguments);
   void finish(const Work& work);
 

@@ -31,7 +31,8 @@ std::optional<Layout> fit(const Chip& chip, size_t gates, size_t hidden, bool ha
     if (warps > kMostWarps || registers < kWorkingRegisters + width) continue;
     const size_t held = std::min(depth, (registers - kWorkingRegisters) / width);
     const size_t state = blocks * units / per_word * (half ? kHalfRows : kSingleRows);
-    const size_t shared_bytes = 4 * (2 * state + (depth - held) * gates * threads);
+    const size_t barriers = blocks > 1 ? kClusterBarrierWords : 0;
+    const size_t shared_bytes = 4 * (barriers + 2 * state + (depth - held) * gates * threads);
     if (shared_bytes > size_t(chip.shared_bytes)) continue;
     best = {blocks, units, threads, depth, held, shared_bytes};
     if (2 * held >= depth) break;

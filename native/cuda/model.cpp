@@ -58,7 +58,13 @@ Model::Model(const Network& network, int index, bool use_half)
   head = programs.kernel("head.cu", {}, "head", kBlockThreads, kBlockThreads / 32 * sizeof(float));
 
   const auto stepwise = std::ranges::count(layers, false, [](auto& l) { return bool(l.layout); });
-  target = (stepwise ? "per-step kernels on " : "persistent kernels on ") + device.description;
+  size_t blocks = 1;
+  for (const DeviceLayer& layer : layers) {
+    if (layer.layout) blocks = std::max(blocks, layer.layout->blocks);
+  }
+  target = join(stepwise ? "per-step" : "persistent", " kernels",
+                !stepwise && blocks > 1 ? join(" in clusters of ", blocks) : "", " on ",
+                device.description);
 }
 
 void Model::add_layer(const Layer& layer, const Layer* below, Handle stream) {

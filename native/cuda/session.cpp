@@ -6,10 +6,7 @@
 namespace rnnx::cuda {
 namespace {
 
-constexpr size_t kAlignment = 256;
 constexpr size_t kMostTokens = size_t{1} << 30;  // The kernels count them in an int.
-
-size_t table_bytes(size_t rows) { return divide_up(rows * sizeof(Row), kAlignment) * kAlignment; }
 
 // If a call fails halfway, what it has queued must end before the buffers are used again.
 struct DrainOnFailure {
@@ -34,7 +31,7 @@ void require_reachable(const Driver& driver, const std::string& name, const void
 
 }  // namespace
 
-Session::Session(const Model& model) : model_(model), device_(model.device) {
+Session::Session(const Model& model) : model_(model), device_(model.device), scheduler_(model) {
   constexpr unsigned kUntimed = 2;
   const Device::Current current(device_);
   stream_ = device_.make_stream();
@@ -54,13 +51,9 @@ Work Session::send(const Batch& batch, std::span<const std::byte> values, Handle
   if (batch.extent() > kMostTokens) {
     fail(RNNX_INVALID_ARGUMENT, "a batch may have ", kMostTokens, " steps in all; split it");
   }
-  const size_t table = table_bytes(batch.rows), bytes = table + values.size();
+  const size_t table = scheduler_.table_bytes(batch.rows), bytes = table + values.size();
   std::byte* sent = sent_.reserve(device_, bytes);
-  const std::span rows(reinterpret_cast<Row*>(sent), batch.rows);
-  for (size_t r = 0; r < batch.rows; ++r) {
-    rows[r] = {int(r), int(batch.start(r)), int(batch.length(r))};
-  }
-  std::ranges::sort(rows, std::greater(), &Row::length);
+  const std::span<const Row> rows = scheduler_.write(batch, sent);
   std::ranges::copy(values, sent + table);
   device_.call(device_.driver.copy, inputs_.reserve(device_, bytes), sent, bytes, stream);
   return {batch, rows, reinterpret_cast<const Row*>(inputs_.data()), nullptr, stream};
@@ -78,7 +71,7 @@ void Session::run(const Batch& batch) {
            batch.ids ? std::as_bytes(std::span(batch.ids, tokens))
                      : std::as_bytes(std::span(batch.features, tokens * signature.input_size)),
            stream_.get());
-  const std::byte* values = inputs_.data() + table_bytes(batch.rows);
+  const std::byte* values = inputs_.data() + scheduler_.table_bytes(batch.rows);
   if (batch.ids) work.batch.ids = reinterpret_cast<const int32_t*>(values);
   if (batch.features) work.batch.features = reinterpret_cast<const float*>(values);
 

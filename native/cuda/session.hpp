@@ -1,4 +1,5 @@
-// One caller's stream and buffers. It sorts a batch's rows and copies values to and from the GPU.
+// One caller's stream and buffers. It schedules a batch's rows and copies values to and from the
+// GPU.
 #pragma once
 
 #include "cuda/launches.hpp"
@@ -20,8 +21,9 @@ class Session {
   const Model& model_;
   const Device& device_;
   Owned stream_, done_;
+  Scheduler scheduler_;
   std::optional<Launches> launches_;
-  // The row table and the input go to the GPU in one copy, and all outputs come back in one.
+  // The schedule and the input go to the GPU in one copy, and all outputs come back in one.
   Buffer<std::byte, true> sent_;
   Buffer<std::byte> inputs_;
   Buffer<float> outputs_;

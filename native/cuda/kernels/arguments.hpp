@@ -12,6 +12,8 @@ struct Row {
 constexpr int kSingleRows = 4, kHalfRows = 8;
 // A hidden unit is served by this many neighbouring threads.
 constexpr int kLanesPerUnit = 4;
+// A cluster's blocks each keep two 64-bit barriers in shared memory.
+constexpr int kClusterBarrierWords = 4;
 // A block has this many threads in the kernels that are not persistent.
 constexpr int kBlockThreads = 128;
 // A block of `embed` handles this many tokens.
@@ -43,6 +45,7 @@ struct LayerArguments {
 struct PersistentArguments {
   LayerArguments layer;
   const unsigned* packed;
+  const int* next_tile;  // For each tile, the one that its cluster takes next, or -1.
 };
 
 struct StepArguments {

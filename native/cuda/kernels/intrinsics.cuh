@@ -34,16 +34,58 @@ __device__ __forceinline__ void mma(float (&sums)[4], unsigned upper, unsigned l
       : "r"(upper), "r"(lower), "r"(right));
 }
 
-// A barrier of the whole cluster, in two halves. Only what came before `arrive` is sure to be seen.
-#if RNNX_BLOCKS > 1
-__device__ __forceinline__ void arrive() { __cluster_barrier_arrive(); }
-__device__ __forceinline__ void await() { __cluster_barrier_wait(); }
+// The rest is for clusters, from sm_90 on. A `barrier` is an mbarrier in this block's shared
+// memory. Each of its phases ends when one thread has announced some bytes and they have all been
+// stored.
 
-__device__ __forceinline__ void* in_block(void* shared, int rank) {
-  return __cluster_map_shared_rank(shared, rank);
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return unsigned(__cvta_generic_to_shared(pointer));
 }
-#else
-__device__ __forceinline__ void arrive() {}
-__device__ __forceinline__ void await() { __syncthreads(); }
-__device__ __forceinline__ void* in_block(void* shared, int) { return shared; }
-#endif
+
+__device__ __forceinline__ unsigned address_in_block(const void* pointer, int rank) {
+  unsigned address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+// Other threads may use the barrier after the next `sync_cluster`.
+__device__ __forceinline__ void init_barrier(unsigned* barrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Waits for every thread of the cluster. It publishes no memory but that of new barriers.
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Announces the current phase's bytes. Some of them may have been stored already.
+__device__ __forceinline__ void expect_bytes(unsigned* barrier, unsigned bytes) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+      "r"(bytes)
+      : "memory");
+}
+
+// Stores a word in the block `rank`, and counts its bytes on that block's barrier.
+__device__ __forceinline__ void send(int rank, unsigned* target, unsigned word, unsigned* barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+          address_in_block(target, rank)),
+      "r"(word), "r"(address_in_block(barrier, rank))
+      : "memory");
+}
+
+// Waits until the barrier has left the phase of this parity.
+__device__ __forceinline__ void await_phase(unsigned* barrier, unsigned parity) {
+  for (unsigned ended = 0; !ended;) {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; "
+        "selp.b32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(shared_address(barrier)), "r"(parity)
+        : "memory");
+  }
+}

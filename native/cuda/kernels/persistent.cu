@@ -1,17 +1,18 @@
 // A whole layer in one launch, with its recurrent weights on the chip throughout.
 //
 // The grid's y is the direction. A cluster of RNNX_BLOCKS blocks (often one) takes a tile of rows
-// of like length through all their steps, then another tile. Each block has RNNX_UNITS hidden
-// units, and each unit four lanes of a warp. A word is a float or two halves, and lane j keeps
-// words j, j + 4, ... of each of its unit's gates: the first RNNX_HELD in registers, and the rest
-// in shared memory.
+// of like length through all their steps, then the next tile that the host has dealt it. Each block
+// has RNNX_UNITS hidden units, and each unit four lanes of a warp. A word is a float or two halves,
+// and lane j keeps words j, j + 4, ... of each of its unit's gates: the first RNNX_HELD in
+// registers, and the rest in shared memory.
 //
 // That one layout suits both precisions. In fp32 the four lanes add up their partial sums, and lane
 // j is left with the gates of row j. In fp16 it is the tensor cores' own layout, which leaves lane
 // j with the gates of rows 2j and 2j + 1. Either way the cell runs from registers.
 //
 // Every block has the whole hidden state in shared memory, as [word][row]. There are two copies,
-// one read and one written, so a step needs one barrier.
+// one read and one written, so a step needs one barrier. Shared memory holds a cluster's two
+// barriers, then those copies, then the weights.
 #include "cell.cuh"
 
 constexpr bool kHalf = RNNX_HALF;
@@ -21,6 +22,7 @@ constexpr int kPerWord = kHalf ? 2 : 1;  // The values in a word, and also the r
 constexpr int kDepth = (kHidden + kLanesPerUnit * kPerWord - 1) / (kLanesPerUnit * kPerWord);
 constexpr int kTileRows = kHalf ? kHalfRows : kSingleRows;
 constexpr int kStateWords = kBlocks * kUnits / kPerWord * kTileRows;
+constexpr int kStateStart = kBlocks > 1 ? kClusterBarrierWords : 0;
 
 __device__ __forceinline__ int own_lane() { return threadIdx.x % kLanesPerUnit; }
 
@@ -68,8 +70,8 @@ class Weights {
 
  private:
   __device__ __forceinline__ static unsigned& rest(int i, int gate) {
-    return shared_memory()[2 * kStateWords + ((i - kHeld) * kGates + gate) * kThreads +
-                           threadIdx.x];
+    unsigned* weights = shared_memory() + kStateStart + 2 * kStateWords;
+    return weights[((i - kHeld) * kGates + gate) * kThreads + threadIdx.x];
   }
 
   unsigned held_[kHeld][kGates];
@@ -146,21 +148,72 @@ struct Track {
   float h, c, x[kGates];
 };
 
+// The two copies of a tile's hidden state. Each round writes one, which the next step reads.
+//
+// A cluster's own barrier would fence all of the GPU's memory at every step. So each copy has a
+// barrier that counts the bytes stored in it. Every warp sends its share only after it has read the
+// other copy, so a thread that has seen a round end may overwrite that other copy in any block.
 template <int Rows>
-__device__ __forceinline__ void publish(const Track (&tracks)[kPerWord], unsigned* state) {
-  const int unit = own_unit(), row = own_lane() * kPerWord;
-  if (row >= Rows) return;
-  RNNX_EACH (rank, kBlocks) {
-    void* words = in_block(state + unit / kPerWord * Rows + row, rank);
-    if constexpr (kHalf) {
-      RNNX_EACH (i, kPerWord) {
-        static_cast<unsigned short*>(words)[2 * i + unit % 2] = to_half(tracks[i].h);
-      }
-    } else {
-      *static_cast<float*>(words) = tracks[0].h;
+class SharedState {
+ public:
+  __device__ __forceinline__ void open() {
+    if constexpr (kBlocks > 1) {
+      if (threadIdx.x < 2) init_barrier(barrier(threadIdx.x));
+      sync_cluster();  // A block's shared memory exists only once it has started.
     }
   }
-}
+
+  // No block may end while its stores to another are still on their way.
+  __device__ __forceinline__ void close() {
+    if constexpr (kBlocks > 1) sync_cluster();
+  }
+
+  __device__ __forceinline__ unsigned* words() const {
+    return shared_memory() + kStateStart + round_ % 2 * kStateWords;
+  }
+
+  __device__ __forceinline__ void publish(const Track (&tracks)[kPerWord]) {
+    ++round_;
+    const int unit = own_unit(), row = own_lane() * kPerWord;
+    unsigned* target = words() + unit / kPerWord * Rows + row;
+    if constexpr (kBlocks > 1) {
+      if (threadIdx.x == 0) expect_bytes(barrier(round_), 4 * kBlocks * kUnits / kPerWord * Rows);
+      if constexpr (Rows == 1) __syncwarp();  // The lanes that send nothing have read too.
+      unsigned word = __float_as_uint(tracks[0].h);
+      if constexpr (kHalf) {
+        // A store has 32 bits at least, so two neighbouring units each send one row of both.
+        const bool odd = unit % 2;
+        const float first = tracks[0].h, second = tracks[kPerWord - 1].h;
+        const float other = __shfl_xor_sync(~0u, odd ? first : second, kLanesPerUnit);
+        word = to_half(odd ? other : first) | unsigned(to_half(odd ? second : other)) << 16;
+        target += odd;
+      }
+      if (row >= Rows) return;
+      RNNX_EACH (rank, kBlocks) send(rank, target, word, barrier(round_));
+    } else if constexpr (kHalf) {
+      RNNX_EACH (i, kPerWord) {
+        reinterpret_cast<unsigned short*>(target)[2 * i + unit % 2] = to_half(tracks[i].h);
+      }
+    } else if (row < Rows) {
+      *target = __float_as_uint(tracks[0].h);
+    }
+  }
+
+  __device__ __forceinline__ void await() const {
+    if constexpr (kBlocks > 1) {
+      await_phase(barrier(round_), round_ / 2 % 2);
+    } else {
+      __syncthreads();
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static unsigned* barrier(unsigned round) {
+    return shared_memory() + round % 2 * (kClusterBarrierWords / 2);
+  }
+
+  unsigned round_ = ~0u;  // The first round is 0.
+};
 
 template <int Rows>
 __device__ __forceinline__ void recur(const PersistentArguments& arguments) {
@@ -170,35 +223,31 @@ __device__ __forceinline__ void recur(const PersistentArguments& arguments) {
   RNNX_EACH (i, 4) {
     bias[i] = own_unit() < kHidden ? a.bias[(blockIdx.y * 4 + i) * kHidden + own_unit()] : 0;
   }
-  if constexpr (kBlocks > 1) {  // A block's shared memory exists only once it has started.
-    arrive();
-    await();
-  }
-  for (int tile = blockIdx.x / kBlocks * Rows; tile < a.count; tile += gridDim.x / kBlocks * Rows) {
+  SharedState<Rows> state;
+  state.open();
+  for (int tile = blockIdx.x / kBlocks; tile >= 0; tile = arguments.next_tile[tile]) {
     Track tracks[kPerWord];
     RNNX_EACH (i, kPerWord) {
       const int row = own_lane() * kPerWord + i;
-      tracks[i].start(a, tile + row, row < Rows && tile + row < a.count);
+      tracks[i].start(a, tile * Rows + row, row < Rows && tile * Rows + row < a.count);
     }
-    int steps = a.rows[tile].length;
-    publish<Rows>(tracks, shared_memory() + steps % 2 * kStateWords);
-    arrive();
-    await();
-    for (; steps; --steps) {
+    state.publish(tracks);
+    state.await();
+    for (int steps = a.rows[tile * Rows].length; steps; --steps) {
       float u[kPerWord][kGates];
-      multiply<Rows>(weights, shared_memory() + steps % 2 * kStateWords, u);
+      multiply<Rows>(weights, state.words(), u);
       RNNX_EACH (i, kPerWord) {
         if (tracks[i].left) advance(tracks[i].x, u[i], bias, tracks[i].h, tracks[i].c);
       }
-      publish<Rows>(tracks, shared_memory() + (steps - 1) % 2 * kStateWords);
-      // Global memory is touched after arriving, so that the barrier does not wait for it.
-      arrive();
+      state.publish(tracks);
+      // Global memory is touched while the state is on its way.
       RNNX_EACH (i, kPerWord) {
         if (tracks[i].left) tracks[i].finish_step(a);
       }
-      await();  // The new state is complete.
+      state.await();  // The new state is complete.
     }
   }
+  state.close();
 }
 
 RNNX_KERNEL(recur_tiles, PersistentArguments, kThreads) { recur<kTileRows>(a); }

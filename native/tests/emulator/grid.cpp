@@ -8,10 +8,10 @@
 #include <ucontext.h>
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <deque>
 #include <vector>
+
+#include "machine.hpp"
 
 extern "C" {
 [[gnu::weak]] void* __tsan_get_current_fiber();
@@ -45,15 +45,24 @@ struct Barrier {
   char tags[2] = {};  // Rounds alternate tags, so a thread that is a round ahead orders nothing.
 };
 
+// An mbarrier that expects one arrival in each phase.
+struct ByteBarrier {
+  Barrier phases{0};
+  bool announced = false;
+  int bytes = 0;
+};
+
 struct Warp {
-  Barrier barrier{kWarp};
+  Barrier barrier{kWarp}, ordering{kWarp};
   Word4 slots[2][kWarp];
 };
 
 struct Block {
   Block(unsigned threads, size_t bytes) : barrier{threads}, shared(bytes, char(0xff)) {}
   Barrier barrier;
-  std::vector<char> shared;  // It starts as NaN.
+  ByteBarrier byte_barriers[2];  // At the start of shared memory.
+  unsigned running = 0;          // The threads that have not ended.
+  std::vector<char> shared;      // It starts as NaN.
 };
 
 struct Context {
@@ -66,7 +75,7 @@ struct Fiber : Context {
   unsigned rank = 0;
   Warp* warp = nullptr;
   const Barrier* blocked = nullptr;
-  unsigned round = 0, cluster_round = 0;
+  unsigned round = 0;
   bool started = false, done = true;
 };
 
@@ -95,6 +104,7 @@ void fiber_main() {
     acquire(&begun);
     kernel->entry(arguments);
     release(&ended);
+    --cluster[current->rank]->running;
     current->done = true;
     switch_to(*current, host);
   }
@@ -122,30 +132,45 @@ void wait_past(const Barrier& barrier, unsigned round) {
   switch_to(*current, host);
 }
 
-unsigned arrive_at(Barrier& barrier) {
+void sync(Barrier& barrier) {
   const unsigned round = barrier.round;
   release(&barrier.tags[round % 2]);
   barrier.arrive();
-  return round;
-}
-
-void wait_at(Barrier& barrier, unsigned round) {
   wait_past(barrier, round);
   acquire(&barrier.tags[round % 2]);
 }
 
-void sync_block() {
-  Barrier& barrier = cluster[current->rank]->barrier;
-  wait_at(barrier, arrive_at(barrier));
+Block& block_of(int rank) {
+  if (rank < 0) return *cluster[current->rank];
+  require(cluster_barrier->round, "another block's memory was used before it was known to run");
+  require(cluster.at(size_t(rank))->running, "another block's memory was used after it ended");
+  return *cluster[size_t(rank)];
 }
 
-char* shared_of(int rank) {
-  if (rank < 0) return cluster[current->rank]->shared.data();
-  if (!cluster_barrier->round) {
-    std::fputs("emulator: another block's memory was used before it was known to run\n", stderr);
-    std::abort();
-  }
-  return cluster.at(size_t(rank))->shared.data();
+char* shared_of(int rank) { return block_of(rank).shared.data(); }
+
+ByteBarrier& byte_barrier(int rank, size_t offset) {
+  require(offset == 0 || offset == 8, "an mbarrier at an unexpected address");
+  return block_of(rank).byte_barriers[offset / 8];
+}
+
+void count_bytes(int rank, size_t offset, int bytes) {
+  ByteBarrier& barrier = byte_barrier(rank, offset);
+  require(barrier.phases.expected, "an mbarrier was used before it was initialised");
+  require(bytes < 0 || !barrier.announced, "two arrivals in one phase of an mbarrier");
+  release(&barrier.phases.tags[barrier.phases.round % 2]);
+  barrier.announced |= bytes >= 0;
+  barrier.bytes += bytes;
+  if (!barrier.announced || barrier.bytes) return;
+  barrier.announced = false;
+  barrier.phases.arrive();
+}
+
+// Like the hardware, this sees only the parity, so a thread that is two phases late waits on.
+void await_phase(size_t offset, unsigned parity) {
+  Barrier& phases = byte_barrier(-1, offset).phases;
+  while (phases.round % 2 == parity) wait_past(phases, phases.round);
+  acquire(&phases.tags[parity]);
 }
 
 const Word4* exchange(Word4 value) {
@@ -184,9 +209,12 @@ bool run_cluster(const std::vector<Fiber*>& fibers) {
 const Hardware kHardware{
     []() -> const Place& { return current->place; },
     shared_of,
-    sync_block,
-    [] { current->cluster_round = arrive_at(*cluster_barrier); },
-    [] { wait_at(*cluster_barrier, current->cluster_round); },
+    [] { sync(current->warp->ordering); },
+    [] { sync(cluster[current->rank]->barrier); },
+    [] { sync(*cluster_barrier); },
+    [](size_t offset) { byte_barrier(-1, offset).phases.expected = 1; },
+    count_bytes,
+    await_phase,
     exchange,
 };
 
@@ -208,7 +236,10 @@ bool run_grid(const Kernel& launched, Index grid, unsigned threads, size_t share
   bool finished = true;
   for (unsigned first = 0; finished && first < blocks.size(); first += size) {
     cluster_barrier = &barriers[first / size];
-    for (unsigned rank = 0; rank < size; ++rank) cluster[rank] = &blocks[first + rank];
+    for (unsigned rank = 0; rank < size; ++rank) {
+      cluster[rank] = &blocks[first + rank];
+      cluster[rank]->running = threads;
+    }
     for (unsigned i = 0; i < count; ++i) {
       Fiber& fiber = *fibers[i];
       fiber.rank = i / threads;
@@ -217,6 +248,9 @@ bool run_grid(const Kernel& launched, Index grid, unsigned threads, size_t share
       fiber.done = false;
     }
     finished = run_cluster(fibers);
+    long rounds = cluster[0]->barrier.round;
+    for (const ByteBarrier& barrier : cluster[0]->byte_barriers) rounds += barrier.phases.round;
+    machine.most_rounds = std::max(machine.most_rounds, rounds);
   }
   acquire(&ended);
   if (!finished) pool.clear();

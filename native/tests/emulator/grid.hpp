@@ -22,9 +22,14 @@ struct Hardware {
   const Place& (*place)();
   // Returns the shared memory of a block in this cluster; -1 is the caller's.
   char* (*shared)(int rank);
+  void (*sync_warp)();
   void (*sync_block)();
-  void (*arrive)();
-  void (*await)();
+  void (*sync_cluster)();
+  // These name an mbarrier by its offset in shared memory. Bytes that are announced count as
+  // positive, and as the phase's one arrival. Bytes that are stored count as negative.
+  void (*init_barrier)(size_t offset);
+  void (*count_bytes)(int rank, size_t offset, int bytes);
+  void (*await_phase)(size_t offset, unsigned parity);
   // Returns the value that each lane of the warp passed. Like a shuffle, it orders no memory.
   const Word4* (*exchange)(Word4 value);
 };

@@ -64,13 +64,23 @@ inline float __shfl_xor_sync(unsigned, float value, int bits) {
   }
 }
 
-inline void arrive() {
-  if (RNNX_BLOCKS > 1) hardware->arrive();
+inline void __syncwarp() { hardware->sync_warp(); }
+inline void sync_cluster() { hardware->sync_cluster(); }
+
+inline size_t offset_of(const unsigned* pointer) { return size_t(pointer - shared_memory()) * 4; }
+
+inline void init_barrier(unsigned* barrier) { hardware->init_barrier(offset_of(barrier)); }
+
+inline void expect_bytes(unsigned* barrier, unsigned bytes) {
+  hardware->count_bytes(-1, offset_of(barrier), int(bytes));
 }
 
-inline void await() { RNNX_BLOCKS > 1 ? hardware->await() : __syncthreads(); }
+// The word lands at once, which is the worst case for a thread that still reads the old one.
+inline void send(int rank, unsigned* target, unsigned word, unsigned* barrier) {
+  *reinterpret_cast<unsigned*>(hardware->shared(rank) + offset_of(target)) = word;
+  hardware->count_bytes(rank, offset_of(barrier), -4);
+}
 
-inline void* in_block(void* shared, int rank) {
-  if (RNNX_BLOCKS == 1) return shared;
-  return hardware->shared(rank) + (static_cast<char*>(shared) - hardware->shared(-1));
+inline void await_phase(unsigned* barrier, unsigned parity) {
+  hardware->await_phase(offset_of(barrier), parity);
 }

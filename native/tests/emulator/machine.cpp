@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 namespace emulator {
 
@@ -55,6 +56,9 @@ long emulator_fail_after(long calls) {
 }
 
 long emulator_launches() { return machine.launches; }
+
+// Counts from the last call of this function.
+long emulator_most_rounds() { return std::exchange(machine.most_rounds, 0); }
 
 long emulator_objects() { return machine.objects + long(machine.memory.size()); }
 

@@ -32,6 +32,7 @@ struct Machine {
   std::set<CUstream> streams;
   CUstream_st default_stream;
   long calls_to_failure = -1, launches = 0, objects = 0;
+  long most_rounds = 0;  // The most barriers that one cluster has passed in one launch.
 };
 
 extern Machine& machine;

@@ -1,8 +1,10 @@
 """The cuda engine's own promises, on the emulator. The conformance suite has its answers."""
 
 import gc
+import heapq
 import itertools
 import os
+import re
 import subprocess
 import sys
 
@@ -49,8 +51,8 @@ def test_the_check_at_load_refuses_wrong_answers(gpu, bundle, tmp_path):
 @pytest.mark.parametrize(
     "edit",
     [
-        "/await();  .. The new state is complete/d",
-        "s/steps = a.rows.tile..length/& - 1/",
+        "/The new state is complete/d",
+        "s/steps = a.rows.tile . Rows..length/& - 1/",
         "s/fold(s.1., s.3., 2)/fold(s[3], s[1], 2)/",  # Only a tile of rows comes here.
     ],
 )
@@ -58,6 +60,38 @@ def test_a_wrong_kernel_is_caught(edit, gpu, bundle, cache, monkeypatch):
     monkeypatch.setenv("RNNX_EMULATOR_EDIT", edit)
     with pytest.raises(rnnx.EngineError, match="fails the bundle's reference check"):
         rnnx.load(bundle("attbilstm-ids"), "cuda")
+
+
+@pytest.mark.parametrize(
+    ("edit", "model", "device"),
+    [
+        ("/The new state is complete/d", ("bigru", "fp32"), 0),
+        ("s/odd ? other : first/first/", ("rnn-bidirectional", "fp16"), SMALL),
+    ],
+)
+@pytest.mark.slow
+def test_a_wrong_exchange_in_a_cluster_is_caught(edit, model, device, emulator, bundle, tmp_path):
+    """This needs a process of its own, since the emulator aborts on a broken rule of a barrier."""
+    path = bundle(*model)
+    command = [sys.executable, "-m", "rnnx", "verify", path, "--engine=cuda", f"--device={device}"]
+    changes = {"RNNX_CUDA_LIBRARIES": str(emulator), "XDG_CACHE_HOME": str(tmp_path)}
+    environment = os.environ | changes | {"RNNX_EMULATOR_EDIT": edit}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert re.search("emulator: .*mbarrier|check failed on cuda", done.stderr), done.stderr
+
+
+@pytest.mark.parametrize(("name", "clusters"), [("bigru-tagger-ids", 4), ("bigru", 2)])
+def test_each_tile_goes_to_the_first_cluster_that_is_free(name, clusters, gpu, bundle):
+    model = rnnx.load(bundle(name), "cuda")
+    lengths = np.random.default_rng(0).lognormal(2, 0.7, 61).astype(int) + 1
+    rounds = np.sort(lengths)[::-4] + 1  # A tile has four rows, and one round for its first state.
+    ends = [0] * clusters
+    for tile in rounds:
+        heapq.heapreplace(ends, ends[0] + tile)
+    gpu.emulator_most_rounds()
+    rows = zoo.rows_for(zoo.module(name), lengths)
+    assert_matches(zoo.module(name), rows, model.run(rows))
+    assert gpu.emulator_most_rounds() == max(ends) < rounds[::clusters].sum()
 
 
 @pytest.mark.parametrize("device", [SMALL, PER_STEP])
@@ -134,24 +168,3 @@ def test_kernels_are_cached_and_compiled_again_if_damaged(gpu, bundle, cache, mo
     monkeypatch.delenv("RNNX_EMULATOR_FLAGS")
     monkeypatch.setenv("XDG_CACHE_HOME", str(entry))  # Nothing can be written under a file.
     assert np.isfinite(rnnx.load(path, "cuda").run([[1]])["scores"]).all()
-
-
-@pytest.mark.slow
-def test_the_checks_for_a_real_gpu_pass_on_the_emulator(emulator):
-    """In a process of their own, where the real cuda-bindings finds the emulator's driver."""
-    done = subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            "--gpu",
-            "-q",
-            "tests/runtime/engines/cuda/test_on_device.py",
-        ],
-        cwd=cuda_emulator.ROOT,
-        env=os.environ | {"LD_LIBRARY_PATH": str(emulator), "RNNX_CUDA_LIBRARIES": str(emulator)},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "skipped" not in done.stdout

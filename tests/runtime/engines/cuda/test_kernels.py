@@ -1,6 +1,7 @@
 """The kernels through the real NVRTC, for each generation of GPU. They are compiled, not run."""
 
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from rnnx.runtime import native
 from rnnx.runtime.engines.fused import create_model, model_target
 
 from support.cuda_emulator import REAL_CHIPS, TOOLKIT
+from support.packages import installed
 
 LAYERS = [("lstm", 100), ("gru", 100), ("lstm", 256), ("gru", 256), ("lstm", 700)]
 
@@ -62,3 +64,21 @@ def test_every_kernel_compiles_with_no_warning_and_no_spill(chip, compiled):
         assert {(stack, spill) for _, stack, spill in found} == {("0", "0")}, log
         kernels |= {name for name, *_ in found}
     assert kernels == {"embed", "head", "pack", "recur_rows", "recur_tiles", "step"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("hidden", "precision"), [(300, "fp32"), (256, "fp16")])
+def test_a_clusters_step_fences_no_memory_and_clears_no_cache(hidden, precision, compiled, cache):
+    assert "in clusters" in compiled(REAL_CHIPS[90], "lstm", hidden, precision)[0]
+    (log,) = [path for path in cache.glob("*.log") if "persistent.cu" in path.read_text()]
+    cubin = log.with_suffix(".cubin")
+    cubin.write_bytes(log.with_suffix(".cuda").read_bytes().partition(b"\n")[2])
+    nvdisasm = installed("nvidia-cuda-nvdisasm==13.4.92") / "nvidia/cu13/bin/nvdisasm"
+    listing = subprocess.check_output([nvdisasm, "--print-code", cubin], text=True)
+    kernels = re.findall(r"^\.text\.recur_\w+:(.*?)(?=^//-|\Z)", listing, re.M | re.S)
+    assert len(kernels) == (2 if precision == "fp32" else 1)
+    for kernel in kernels:
+        # The loop over tiles, and so every step, lies between the cluster's first and last barrier.
+        _, steps, _ = re.split(r"UCGABAR_WAIT.*\n.*CCTL.IVALL", kernel)
+        assert all(name in steps for name in ("STAS", "SYNCS.PHASECHK", "MUFU"))
+        assert not re.search("MEMBAR|CCTL", steps)
