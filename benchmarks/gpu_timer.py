@@ -15,6 +15,10 @@ from rnnx.runtime.engines.gpu.driver import Resources
 from rnnx.runtime.engines.gpu.engine import GpuEngine
 from rnnx.runtime.inputs.ragged import Batch, Outputs, Ragged
 
+# The stream pauses for this long before a span, while the host prepares and queues the span's work.
+# Otherwise an idle GPU would record the start at once, and the host's time would count as its own.
+_HEAD_START_MICROSECONDS = 1000
+
 
 class GpuTimer:
     """Records events only inside `measure`, so that host-to-host times do not pay for them."""
@@ -68,6 +72,7 @@ class GpuTimer:
             self._events.append((self._resources.event(True), self._resources.event(True)))
         start, end = self._events[self._used]
         self._used += 1
+        self.gpu.delay(stream, _HEAD_START_MICROSECONDS)
         self.gpu.call("cuEventRecord", start, stream)
         yield
         self.gpu.call("cuEventRecord", end, stream)

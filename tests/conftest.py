@@ -1,3 +1,4 @@
+import ast
 import contextlib
 import functools
 import gc
@@ -53,6 +54,9 @@ TARGETS = [
     *slow_except(["cpu/c-api", "ort/c-api", "cuda/c-api"], "cpu/c-api"),
 ]
 
+# A test runs on a real GPU if one of these fixtures gives it a GPU engine.
+GPU_FIXTURES = {"load", "real_gpu"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run only the tests of real GPU engines")
@@ -83,6 +87,15 @@ def speed_up_pytorchs_exporter():
     gc.set_threshold(50_000)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """With --gpu, leaves out modules that have no GPU test, whose imports may be missing there."""
+    if not (config.getoption("gpu") and collection_path.match("test_*.py")):
+        return None
+    nodes = ast.walk(ast.parse(collection_path.read_bytes()))
+    takes_a_gpu = any(isinstance(node, ast.arg) and node.arg in GPU_FIXTURES for node in nodes)
+    return None if takes_a_gpu else True
+
+
 def pytest_collection_finish():
     gc.freeze()  # The collector need never scan the imported modules and the collected tests.
 
@@ -90,7 +103,7 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(config, items):
     def needs_a_gpu(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        return any(parameters.get(name) in GPU_ENGINES for name in ("load", "real_gpu"))
+        return any(parameters.get(name) in GPU_ENGINES for name in GPU_FIXTURES)
 
     def is_beyond_the_c_api(item):
         return "/c-api" in item.name and "conformance" not in item.path.name

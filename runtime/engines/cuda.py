@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib.metadata
 import re
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,7 @@ class CudaEngine(FusedEngine, DeviceEngine):
     def __init__(self, bundle: Bundle, options: Options) -> None:
         super().__init__(bundle, _native(options))
         self._device = options.device
+        self._idle_streams: list[_Stream] = []
         prune_cache()
 
     @functools.cached_property
@@ -47,8 +49,17 @@ class CudaEngine(FusedEngine, DeviceEngine):
 
     @contextlib.contextmanager
     def device_session(self) -> Iterator["_DeviceSession"]:
-        with self.gpu.opened() as resources, self.session() as session:
-            yield _DeviceSession(self, session, resources.stream())
+        try:  # pop and append are atomic, so callers need no lock.
+            stream = self._idle_streams.pop()
+        except IndexError:
+            stream = _Stream(self.gpu)
+        with self.gpu.current(), self.session() as session:
+            yield _DeviceSession(self, session, stream.handle)
+        self._idle_streams.append(stream)
+
+    def close(self) -> None:
+        self._idle_streams.clear()
+        super().close()
 
     def _run_with_filler_rows(self, batch: Batch) -> Outputs:
         """Runs the batch on the tiled kernel, by adding one-step rows whose outputs it drops."""
@@ -64,6 +75,15 @@ class CudaEngine(FusedEngine, DeviceEngine):
             else out[:rows]
             for key, out in outputs.items()
         }
+
+
+class _Stream:
+    """A CUDA stream, which is destroyed with its last reference. It keeps the context alive."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        with gpu.opened(keep=True) as resources:
+            self.handle = resources.stream()
+        weakref.finalize(self, resources.free).atexit = False
 
 
 @dataclass(frozen=True)

@@ -154,6 +154,15 @@ CUresult cuMemFree(CUdeviceptr address) {
   return call(kCleanUp, [&] { deallocate(reinterpret_cast<void*>(address), current_context()); });
 }
 
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+  return call(kInContext, [&] {
+    *free = *total = size_t{1} << 34;
+    for (const auto& [_, allocation] : machine.memory) {
+      if (allocation.context == current_context()) *free -= allocation.bytes;
+    }
+  });
+}
+
 CUresult cuMemAllocHost(void** address, size_t bytes) {
   return call(kInContext, [&] { *address = allocate(bytes, nullptr); });
 }
@@ -208,6 +217,10 @@ CUresult cuStreamDestroy(CUstream stream) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
   return call(kInContext, [&] { drain(stream_of(stream)); });
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
+  return call(kInContext, [&] { stream_of(stream)->work.push_back([=] { function(argument); }); });
 }
 
 CUresult cuCtxSynchronize() {

@@ -171,6 +171,13 @@ class Gpu:
             with self.current():
                 self.call("cuCtxSynchronize")
 
+    def delay(self, stream: int, microseconds: int) -> None:
+        """Queues a pause on a stream. This avoids cuda-bindings, whose callbacks hold the GIL."""
+        pause, pointer = ctypes.CDLL(None).usleep, ctypes.c_void_p
+        status = _driver_library().cuLaunchHostFunc(pointer(stream), pause, pointer(microseconds))
+        if status:
+            raise EngineError(f"cuLaunchHostFunc failed on GPU {self.index} with status {status}")
+
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         self.call("cuCtxPushCurrent", self._context)

@@ -108,7 +108,7 @@ class Driver:
         def get_version(pointer):
             pointer.contents.value = self._machine.driver_version
 
-        return types.SimpleNamespace(cuDriverGetVersion=get_version)
+        return types.SimpleNamespace(cuDriverGetVersion=get_version, cuLaunchHostFunc=lambda *_: 0)
 
     def _cuDriverGetVersion(self):
         return self._machine.driver_version

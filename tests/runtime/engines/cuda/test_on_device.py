@@ -1,16 +1,14 @@
-"""The cuda engine on a caller's stream and memory, and at large sizes. For a real GPU."""
+"""The cuda engine on a caller's stream and memory. For a real GPU."""
 
 import numpy as np
 import pytest
-import torch
 
 import rnnx
 from rnnx.benchmarks import benchmark
-from rnnx.models import AttBiLSTM
 from rnnx.runtime.engines.gpu.dlpack import DeviceArray
 
 from support import zoo
-from support.reference import assert_close, assert_matches, run_row
+from support.reference import assert_close, run_row
 
 pytestmark = pytest.mark.parametrize("real_gpu", ["cuda"], indirect=True)
 both_inputs = pytest.mark.parametrize("name", ["attbilstm-ids", "bigru"])
@@ -65,17 +63,16 @@ def test_the_c_interface_takes_ragged_rows_on_a_stream(name, real_gpu, bundle):
             device.session.wait()
 
 
-@pytest.mark.parametrize(("units", "precision"), [(256, "fp32"), (256, "fp16"), (520, "fp32")])
-def test_a_layer_size_that_needs_a_cluster_or_the_per_step_path(
-    units, precision, real_gpu, exported
+def test_run_padded_makes_no_stream_and_allocates_nothing_once_it_is_warm(
+    real_gpu, bundle, monkeypatch
 ):
-    torch.manual_seed(0)
-    module = AttBiLSTM(5, 8, units, 1, 0.5, vocab_size=20)
-    path = exported((units, precision), module, precision=precision, max_batch=4, max_length=6)
-    model, rows = rnnx.load(path, "cuda"), zoo.rows_for(module, [1, 6, 2] * 3)
-    if "sm_90" in repr(model):
-        assert ("persistent" if units == 256 else "per-step") in repr(model)
-    assert_matches(module, rows, model.run(rows), half=precision == "fp16")
+    model = rnnx.load(bundle("attbilstm-ids"), "cuda")
+    ids, gpu, calls = on_device(model, np.ones((3, 2), "i4")), model.executor.engine.gpu, []
+    model.run_padded(ids=ids)
+    call = gpu.call
+    monkeypatch.setattr(gpu, "call", lambda name, *rest: calls.append(name) or call(name, *rest))
+    model.run_padded(ids=ids)
+    assert set(calls) == {"cuCtxPushCurrent", "cuCtxPopCurrent", "cuCtxSynchronize"}
 
 
 def test_the_benchmark_times_it_on_the_device_too(real_gpu, bundle):

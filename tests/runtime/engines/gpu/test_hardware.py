@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import rnnx
+from rnnx.models import AttBiLSTM
 from rnnx.runtime.bundle.reader import read_bundle
 from rnnx.runtime.engines.gpu.driver import find_gpu
 from rnnx.runtime.engines.trt.plan_files import build_plans
@@ -30,12 +31,15 @@ def test_pytorchs_tensors_go_in_and_come_out_on_the_device(kind, real_gpu, bundl
     assert_close(scores.cpu().numpy(), [run_row(module, row)["scores"] for row in rows])
 
 
-def test_closing_gives_the_memory_back(real_gpu, bundle):
+def test_closing_gives_the_memory_back(real_gpu, exported):
+    """It reads the whole GPU's free memory, so no other process may be using that GPU."""
+    torch.manual_seed(0)
+    path = exported("large table", AttBiLSTM(2, 2, 100, 1, 0.5, vocab_size=10_000), max_length=4)
     gpu, free = find_gpu(0), []
     with gpu.opened():
         for _ in range(5):
-            with rnnx.load(bundle("default-bigru"), real_gpu) as model:
-                model.run([np.zeros(4096, int)] * 4)
+            with rnnx.load(path, real_gpu) as model:
+                model.run([np.zeros(4, int)] * 4)
                 during = gpu.call("cuMemGetInfo")
             free.append(gpu.call("cuMemGetInfo"))
     # The first load leaves the libraries' own kernels behind.
