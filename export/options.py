@@ -7,8 +7,8 @@ from typing import Self
 from rnnx.runtime.bundle.manifest import PRECISIONS, Limits
 from rnnx.runtime.errors import InputError
 
-# The gate runs PyTorch at the bundle's limits, so these bound its time and memory.
-_MOST_ROWS, _MOST_STEPS = 1 << 14, 1 << 17
+# The longest row holds over ten minutes of audio at 48 kHz.
+_MOST_ROWS, _MOST_STEPS = 1 << 14, 1 << 25
 
 
 @dataclass(frozen=True)

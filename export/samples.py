@@ -64,7 +64,10 @@ def example_probes(example: Feed, manifest: Manifest, oracle: Oracle) -> list[Pr
 
 def feed_by_position(manifest: Manifest, arguments: Any) -> Mapping[str, Any]:
     """Names the arguments of a model that takes the graph's inputs in the graph's order."""
-    names = [spec.name for spec in manifest.inputs]
+    return named_arguments([spec.name for spec in manifest.inputs], arguments)
+
+
+def named_arguments(names: list[str], arguments: Any) -> Mapping[str, Any]:
     if isinstance(arguments, Mapping):
         return arguments
     arguments = arguments if isinstance(arguments, tuple | list) else [arguments]
@@ -153,4 +156,4 @@ def _probes(title: str, batch: Batch, manifest: Manifest, oracle: Oracle) -> Ite
             raise InputError(
                 f"the model itself gives NaN in {names[0]}; give inputs that it can run"
             )
-        yield replace(probe, short=max(probe.time.values()) <= SHORT)
+        yield replace(probe, short=max(probe.time.values(), default=1) <= SHORT)

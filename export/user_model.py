@@ -15,18 +15,22 @@ from rnnx.export.parity.gate import Gate, ParityError
 from rnnx.export.parity.model_oracle import AS_TRACED, SourceOracle
 from rnnx.export.parity.probes import Draw, Probe, full_probe, probes
 from rnnx.export.proof import proven_bundle
-from rnnx.export.samples import example_probes, feed_by_position
+from rnnx.export.samples import example_probes
 from rnnx.export.signature.input_roles import find_inputs
-from rnnx.export.signature.output_shapes import find_max_length, find_min_length, find_outputs
+from rnnx.export.signature.limits import LimitFinder, lowered
+from rnnx.export.signature.output_shapes import find_outputs
 from rnnx.export.signature.padding_leaks import check_rows_are_independent, with_padding_behaviour
 from rnnx.export.signature.value_ranges import ValueRanges
 from rnnx.export.sources.base import InputRejected, SourceModel
 from rnnx.export.sources.torch_module import ModuleSource
-from rnnx.runtime.bundle.manifest import Limits, Manifest, Padding, TensorSpec
+from rnnx.runtime.bundle.manifest import Manifest, Padding
 from rnnx.runtime.bundle.reader import Bundle
 from rnnx.runtime.errors import InputError
+from rnnx.runtime.terminal.progress import Progress
 
 _log = logging.getLogger("rnnx")
+
+_BRANCH_BUDGETS = 4  # A probe of a branch may be this many times as large as the others.
 
 
 class UserModelExport:
@@ -35,8 +39,9 @@ class UserModelExport:
     graph: ir.Model  # `run` leaves the traced fp32 graph here.
 
     def __init__(self, source: SourceModel, options: ExportOptions) -> None:
-        pad_to, pad_id, limits = options.pad_to, options.pad_id, options.limits
-        self._source, self._ranges = source, ValueRanges(source, pad_id)
+        pad_to, pad_id = options.pad_to, options.pad_id
+        self._source, self._options, self._ranges = source, options, ValueRanges(source, pad_id)
+        _log.info("finding the axes of the inputs and outputs")
         inputs = find_inputs(source, self._ranges, options.axes, pad_to)
         self.draw: Draw = functools.partial(self._ranges.draw, inputs)
         self._full = full = functools.partial(full_probe, "equal rows", inputs, self.draw)
@@ -62,11 +67,8 @@ class UserModelExport:
                 f"{echoed[0]} is both an input and an output, and a bundle's tensors need names of "
                 "their own; remove that output, or pass it through an Identity node"
             )
-        if pad_to:  # A shorter row would have a negative number of output steps.
-            fits = (n for n in range(1, pad_to) if all(s.steps_for(n) >= 0 for s in outputs))
-            limits = replace(limits, min_length=next(fits, pad_to))
-        else:
-            limits = self._limits(limits, options.length_stated, outputs)
+        _log.info("finding the lengths that the model takes")
+        limits, self._budget = LimitFinder(source, full, time).find(options, outputs)
         padding = Padding(ignored=True, pad_to=pad_to)
         manifest = Manifest(
             source.name,
@@ -79,79 +81,76 @@ class UserModelExport:
             labels=None,
             network=None,
             built_in=False,
+            constants=dict(source.constants),
         )
         check_rows_are_independent(source, manifest, full(3, time))
-        if not pad_to:
+        if time and not pad_to:
+            _log.info("checking whether padding changes a row")
             manifest = with_padding_behaviour(source, self._ranges, manifest, self._small_probes)
         self.manifest, self.oracle = manifest, SourceOracle(source, manifest)
 
     def to_feed(self, arguments: Any) -> Mapping[str, Any]:
         """Returns the graph's inputs for arguments that have the example's form."""
-        if isinstance(self._source, ModuleSource):
-            return self._source.to_feed(arguments)
-        return feed_by_position(self.manifest, arguments)
+        return self._source.to_feed(arguments)
 
     def run(self, samples: list[Probe]) -> Bundle:
         manifest, source = self.manifest, self._source
-        if isinstance(source, ModuleSource):  # An ONNX file's example is made up.
+        if source.example_is_real and isinstance(source, ModuleSource):
             samples = [*example_probes(source.example, manifest, self.oracle), *samples]
         # The sizes differ and are above 1, or the tracer would tie the axes together or fix them.
-        steps = min(max(7, 2 * manifest.limits.min_length + 1), max(7, *self._time.values()))
-        steps = min(steps, max(manifest.limits.max_length, *self._time.values()))
+        known = max(self._time.values(), default=1)
+        steps = min(max(7, 2 * manifest.limits.min_length + 1), max(7, known))
+        steps = min(steps, max(manifest.limits.max_length, known))
         sizes = dict.fromkeys(self._time, manifest.padding.pad_to or steps)
         traced, failure = self._full(3, sizes), None
         _log.info("tracing the graph")
         for graph in source.graphs(manifest, traced):
             _log.info("checking parity")
-            branches = [
-                (line, replace(self._full(rows, sizes | time), title="another branch"))
-                for line, rows, time in source.branch_shapes(manifest)
-            ]
             try:
-                return self._proven(finished(graph, manifest), traced, branches, samples)
+                return self._proven(graph, traced, samples)
             except ParityError as error:
                 failure = failure or error
         assert failure is not None
         raise failure
 
-    def _proven(
-        self,
-        graph: ir.Model,
-        traced: Probe,
-        branches: list[tuple[str, Probe]],
-        samples: list[Probe],
-    ) -> Bundle:
-        """`branches` has each line that tests a size, with a probe that takes its other side."""
+    def _proven(self, graph: ir.Model, traced: Probe, samples: list[Probe]) -> Bundle:
         manifest = self.manifest
+        if obstacle := self._source.batch_obstacle:
+            limits = replace(manifest.limits, max_batch=1)
+            manifest = replace(manifest, limits=limits, obstacles={"batch": obstacle})
+            samples = [each.take([row], trim=True) for each in samples for row in range(each.rows)]
+            traced = traced.take([0])
+        manifest, branches = self._branches(manifest, traced)
         more = [replace(p, short=False) for _, p in branches if self._source.accepts(p.feed)]
         if more:
             more.append(replace(traced, title=AS_TRACED, short=False))
+        self.graph = finished(graph, manifest)
         oracle = SourceOracle(self._source, manifest, branches)
-        gate = Gate(oracle, manifest, [*self._probes(manifest), *more, *samples])
-        self.graph = graph
-        return proven_bundle(gate, graph, manifest.precision)
+        with Progress(_log.isEnabledFor(logging.INFO)) as bar:
+            gate = Gate(oracle, manifest, _shown([*self._probes(manifest), *more, *samples], bar))
+        bundle = proven_bundle(gate, self.graph, manifest.precision)
+        if obstacle:
+            _log.warning("the bundle runs one row at a time, which is slower: %s", obstacle)
+        return bundle
 
-    def _limits(self, wanted: Limits, stated: bool, outputs: list[TensorSpec]) -> Limits:
-        """Narrows the wanted limits to the lengths that the model really takes."""
-        source, full, time = self._source, self._full, self._time
-        least = find_min_length(source, full, time)
-        while any(spec.steps_for(least) < 1 for spec in outputs):
-            least += 1  # ONNX Runtime pools a row that is shorter than the window.
-        most = find_max_length(source, full, time, wanted.max_length)
-        if most < wanted.max_length:
-            too_long = full(2, dict.fromkeys(time, most + 1))
-            cause = source.failure_on(too_long.feed) or "an output is empty"
-            if stated or least == most:
-                raise InputError(
-                    f"the model fails on {most + 1} steps ({cause}); "
-                    f"export it with --{'pad-to' if least == most else 'max-length'} {most}"
-                )
-            _log.warning(
-                "rows may have at most %d steps: the model fails on more (%s)", most, cause
-            )
-        if most < least:
-            raise InputError(f"the model needs at least {least} steps; raise max_length")
-        return Limits(wanted.max_batch, most, least)
+    def _branches(
+        self, manifest: Manifest, traced: Probe
+    ) -> tuple[Manifest, list[tuple[str, Probe]]]:
+        """Returns each line that tests a size, with a probe that takes its other side.
+
+        If such a probe is far past the budget, the manifest's longest row is kept short of it.
+        """
+        branches, title = [], "another branch"
+        for line, rows, time in self._source.branch_shapes(manifest):
+            steps = max(time.values(), default=0)
+            if steps > self._budget.longest and rows * steps > _BRANCH_BUDGETS * self._budget.steps:
+                cause = f"{line} goes another way at {steps} steps, which are too many to check"
+                most = lowered(self._options, steps - 1, cause)
+                limits = replace(manifest.limits, max_length=most)
+                return self._branches(replace(manifest, limits=limits), traced)
+            probe = self._full(min(rows, manifest.limits.max_batch), traced.time | time)
+            branches.append((line, replace(probe, title=title)))
+        return manifest, branches
 
     def _small_probes(self, manifest: Manifest) -> list[Probe]:
         shorter = replace(manifest.limits, max_batch=8)
@@ -160,9 +159,7 @@ class UserModelExport:
     def _probes(self, manifest: Manifest, small: bool = False) -> Iterator[Probe]:
         """Yields the gate's probes, without their extra padding where the model rejects it."""
         oracle = SourceOracle(self._source, manifest)
-        for probe in probes(manifest, self.draw):
-            if small and not probe.small:
-                continue
+        for probe in probes(manifest, self.draw, self._budget, small):
             tight = probe.take(np.arange(probe.rows), trim=True)
             if tight.time != probe.time and not manifest.padding.pad_to:
                 try:
@@ -170,3 +167,9 @@ class UserModelExport:
                 except InputRejected:
                     probe = tight
             yield probe
+
+
+def _shown(probes: list[Probe], bar: Progress) -> Iterator[Probe]:
+    for done, probe in enumerate(probes):
+        bar.show(done / len(probes), f"running the model on the probe '{probe.name}'")
+        yield probe

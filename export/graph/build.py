@@ -97,7 +97,11 @@ def finished(model: ir.Model, manifest: Manifest) -> ir.Model:
     for value, spec in zip(ends, (*manifest.inputs, *manifest.outputs), strict=True):
         declared, shape = dict(enumerate(value.shape or ())), list(spec.shape)
         for index, axis in enumerate(spec.shape):
-            if isinstance(axis, str) and isinstance(size := declared.get(index), int) and size > 0:
+            if axis == "batch" and "batch" in manifest.obstacles:
+                shape[index] = 1
+            elif (
+                isinstance(axis, str) and isinstance(size := declared.get(index), int) and size > 0
+            ):
                 shape[index] = size  # The tracer froze this axis, which the gate will report.
             elif spec.steps and index == spec.time_axis:
                 shape[index] = f"{spec.name}_{axis}"  # It is not as long as the input's.

@@ -23,7 +23,8 @@ class SourceOracle(Oracle):
     def run(self, probe: Probe, exact: bool = True) -> Feed:
         rows = np.arange(probe.rows)
         # A squeeze may lose a single row its batch axis, and packing may want the rows sorted.
-        other = np.argsort(-probe.lengths["time"], kind="stable") if len(rows) > 1 else rows[[0, 0]]
+        lengths = probe.lengths.get("time", np.ones(probe.rows))
+        other = np.argsort(-lengths, kind="stable") if len(rows) > 1 else rows[[0, 0]]
         try:
             return self._run(probe, exact)
         except InputRejected as error:

@@ -1,8 +1,9 @@
 """The probes: the parity gate's batches. The random ones have shapes that the trace never saw."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -15,6 +16,15 @@ Feed = dict[str, Array]  # The graph's inputs or outputs by name, in its own axi
 Draw = Callable[[TensorSpec, tuple[int, ...], np.random.Generator], Array]
 
 SHORT = 32
+MOST_VALUES = 1 << 24  # The largest tensor of a probe's run, which is 128 MiB in float64.
+_MOST_BUILT_IN_STEPS = 1 << 18
+
+
+class Budget(NamedTuple):
+    """The size of the largest probes, which bounds the gate's memory and time."""
+
+    longest: int  # The most steps in a row.
+    steps: int  # The most steps in all the rows of a probe, with their padding.
 
 
 @dataclass(frozen=True)
@@ -24,16 +34,16 @@ class Probe:
     title: str
     specs: Sequence[TensorSpec]
     values: dict[str, Array]  # The inputs other than lengths and masks, with the batch axis first.
-    masks: dict[str, Array]  # For each time axis, which steps are real.
+    masks: dict[str, Array]  # For each time axis, which steps are real. It may be empty.
     short: bool = True  # A short probe must match even if the model is ill-conditioned on it.
 
     @property
     def name(self) -> str:
-        return f"{self.title} [{self.rows} x {self.time['time']}]"
+        return f"{self.title} [{self.rows} x {self.time.get('time', 1)}]"
 
     @property
     def rows(self) -> int:
-        return len(self.masks["time"])
+        return len(next(iter(self.values.values())))
 
     @property
     def time(self) -> dict[str, int]:
@@ -113,6 +123,7 @@ def make_probe(
     title: str,
     specs: Sequence[TensorSpec],
     draw: Draw,
+    rows: int,
     masks: Mapping[str, Array],
     rng: np.random.Generator | None = None,
 ) -> Probe:
@@ -125,18 +136,23 @@ def make_probe(
             if spec.axis not in has_lengths:
                 values[spec.name][~masks[spec.axis]] = spec.fill
         elif not spec.derived:
-            values[spec.name] = draw(spec, (len(masks["time"]),), rng)
+            values[spec.name] = draw(spec, (rows,), rng)
     return Probe(title, specs, values, dict(masks))
 
 
 def full_probe(
     title: str, specs: Sequence[TensorSpec], draw: Draw, rows: int, time: Mapping[str, int]
 ) -> Probe:
-    return make_probe(title, specs, draw, {a: np.ones((rows, n), bool) for a, n in time.items()})
+    masks = {axis: np.ones((rows, steps), bool) for axis, steps in time.items()}
+    return make_probe(title, specs, draw, rows, masks)
 
 
-def probes(manifest: Manifest, draw: Draw = draw_noise) -> Iterator[Probe]:
+def probes(
+    manifest: Manifest, draw: Draw = draw_noise, budget: Budget | None = None, small: bool = False
+) -> Iterator[Probe]:
+    """Yields the random probes, or with `small` only those that a bundle may store."""
     limits, rng = manifest.limits, np.random.default_rng(0)
+    longest, steps = budget or _budget_by_width(manifest)
     # A model that shortens its input needs longer rows to show as much.
     strides = [spec.steps[2] - 1 for spec in manifest.outputs if spec.steps]
     unit = max(1, limits.min_length // 2, *strides)
@@ -148,14 +164,29 @@ def probes(manifest: Manifest, draw: Draw = draw_noise) -> Iterator[Probe]:
         "ragged, unsorted": ([4, 1, 13, 9, 2, 13, 6, 8], 13),
         "over-padded": ([3, 10], 24),
         "largest batch": (rng.integers(1, 5, limits.max_batch).tolist(), 4),
-        "longest row": ([limits.max_length, limits.max_length // 2 + 1], limits.max_length),
+        "longest row": ([longest, longest // 2 + 1], longest),
     }
+    if not manifest.axes:
+        shapes = {title: shapes[title] for title in ("one row", "largest batch")}
+        shapes["several rows"] = [1] * 7, 1
     for title, (lengths, time) in shapes.items():
-        masks = {}
+        if small and (time > SHORT or title in ("largest batch", "longest row")):
+            continue
+        scale, least = (1, 1) if title == "longest row" else (unit, 2)
+        width = manifest.padding.pad_to or min(max(time * scale, limits.min_length), longest)
+        rows, masks = min(len(lengths), limits.max_batch, max(least, steps // width)), {}
         for index, axis in enumerate(manifest.axes):
-            sizes = np.array([*lengths[: limits.max_batch], time])
+            sizes = np.array([*lengths[:rows], time])
             # Further axes have other lengths, in the same order, so one sort serves them all.
-            sizes = (sizes + index * (sizes // 2)) * (1 if title == "longest row" else unit)
-            sizes = sizes.clip(limits.min_length, limits.max_length)
+            sizes = ((sizes + index * (sizes // 2)) * scale).clip(limits.min_length, longest)
             masks[axis] = step_mask(sizes[:-1], sizes[-1])
-        yield replace(make_probe(title, manifest.inputs, draw, masks, rng), short=time <= SHORT)
+        probe = make_probe(title, manifest.inputs, draw, rows, masks, rng)
+        yield replace(probe, short=time <= SHORT)
+
+
+def _budget_by_width(manifest: Manifest) -> Budget:
+    """Returns a budget for a built-in model, whose cost follows from the size of a step."""
+    steps = [spec for spec in (*manifest.inputs, *manifest.outputs) if spec.role == "step"]
+    width = max((math.prod(spec.item_shape) for spec in steps), default=1)
+    most = min(_MOST_BUILT_IN_STEPS, max(SHORT, MOST_VALUES // (2 * width)))
+    return Budget(manifest.padding.pad_to or min(manifest.limits.max_length, most), most)

@@ -2,7 +2,8 @@
 
 A choice of one axis per input is the batch if removing a row along it leaves the other rows'
 results unchanged. A group of axes is time if they can grow together and a recurrent layer then runs
-for more steps. In a tie, the user is asked to state the axes.
+for more steps. A model with no such group has no time axis, and takes one step or one fixed window
+a call. In a tie, the user is asked to state the axes.
 """
 
 import enum
@@ -90,8 +91,11 @@ def complete_axes(example: Feed, stated: Axes) -> Axes:
 
 
 class AxisFinder:
-    def __init__(self, source: SourceModel, ranges: ValueRanges, pad_to: int | None) -> None:
-        self._source, self._ranges, self._pad_to = source, ranges, pad_to
+    def __init__(
+        self, source: SourceModel, ranges: ValueRanges, pad_to: int | None, stated: Axes
+    ) -> None:
+        """`stated` has the axes of the inputs that the user said have no time axis."""
+        self._source, self._ranges, self._pad_to, self._stated = source, ranges, pad_to, stated
         self._example = ranges.randomized_example()
         self._first = max(self._example, key=lambda name: self._example[name].ndim > 1)
         self._failure = ""  # The model's first error on a resized input, to show to the user.
@@ -99,6 +103,7 @@ class AxisFinder:
     def find(self) -> Axes:
         batch = self._source.batch_axes
         batch = batch if batch and len(batch) == len(self._example) else self._find_batch()
+        batch = batch | {name: min(own) for name, own in self._stated.items()}
         axes: Axes = {name: {batch[name]: "batch"} for name in self._example}
         for number, group in enumerate(self._find_time(batch)):
             for name, index in group:
@@ -106,6 +111,8 @@ class AxisFinder:
         return axes
 
     def _candidate_axes(self, name: str) -> list[InputAxis]:
+        if name in self._stated:
+            return [(name, index) for index in self._stated[name]]
         dynamic = self._source.dynamic_axes
         axes = [(name, index) for index in range(self._example[name].ndim)]
         return [axis for axis in axes if dynamic is None or axis in dynamic]
@@ -164,7 +171,9 @@ class AxisFinder:
         """Returns a group of input axes for each time axis, in the order of the inputs."""
         candidates = [a for n in self._example for a in self._candidate_axes(n) if a[1] != batch[n]]
         masks = [axis for axis in candidates if axis[0] in self._ranges.maybe_masks]
-        groups = self._resizable_groups(candidates)
+        self._failure = ""
+        # An example that cannot grow may be as long as the model allows.
+        groups = self._resizable_groups(candidates, 2) or self._resizable_groups(candidates, 0.5)
         groups = {g: steps for g, steps in groups.items() if not set(g) <= set(masks)} or groups
         base = self._source.recurrent_steps(self._example)
         # Prefer the group that lengthens the latest recurrent layer: in a nested model, such as
@@ -184,7 +193,14 @@ class AxisFinder:
                 raise _ask(name, f"the axes of {name} are ambiguous: more than one could be time")
             else:
                 chosen.append(list(group))
-        chosen = chosen or [self._axes_of_size_pad_to(batch)]
+        if not chosen and self._pad_to:
+            chosen = [self._axes_of_size_pad_to(batch)]
+        elif not chosen and self._failure and max(base, default=0) > 1:
+            _log.warning(
+                "the model takes only rows of the example's shape, so the bundle has no time axis "
+                "(at another size: %s). To have shorter rows padded, export it with --pad-to",
+                self._failure,
+            )
         chosen.sort(key=lambda group: list(self._example).index(group[0][0]))
         # A mask that is only summed need not grow with its sequence, so it is matched by size.
         for name, index in masks:
@@ -197,7 +213,7 @@ class AxisFinder:
         return chosen
 
     def _grow_together(self, group: tuple[InputAxis, ...]) -> bool:
-        feeds = itertools.chain(self._doubled(group, True), self._doubled(group, False))
+        feeds = itertools.chain(self._scaled(group, 2, True), self._scaled(group, 2, False))
         return any(map(self._source.accepts, feeds))
 
     def _axes_of_size_pad_to(self, batch: Mapping[str, int]) -> list[InputAxis]:
@@ -214,10 +230,13 @@ class AxisFinder:
             raise InputError(self._source.frozen_axis_message("time", self._first, self._failure))
         return group
 
-    def _resizable_groups(self, axes: list[InputAxis]) -> dict[tuple[InputAxis, ...], list[int]]:
-        """Maps each minimal group of axes that can grow together to the layers' new steps."""
+    def _resizable_groups(
+        self, axes: list[InputAxis], factor: float
+    ) -> dict[tuple[InputAxis, ...], list[int]]:
+        """Maps each minimal group of axes that can be scaled together to the layers' new steps."""
         found: dict[tuple[InputAxis, ...], list[int]] = {}
-        self._failure = ""
+        # Any model may take an axis of size 1, by broadcasting it.
+        axes = [axis for axis in axes if self._size(axis) * factor >= 2]
         alike = [[a for a in axes if self._size(a) == n] for n in sorted({*map(self._size, axes)})]
         sets = (
             group
@@ -230,24 +249,27 @@ class AxisFinder:
         trials = itertools.product((True, False), itertools.islice(sets, _MAX_TRIALS))
         for with_lengths, group in trials:
             if not any(set(known) <= set(group) or set(group) <= set(known) for known in found):
-                for feed in self._doubled(group, with_lengths):
+                for feed in self._scaled(group, factor, with_lengths):
                     try:
                         found[group] = self._source.recurrent_steps(feed)
                         break
                     except InputRejected as error:
-                        if self._size(group[0]) > 1 and group[0][1] < 2:  # It is likely time.
+                        if self._size(group[0]) > 1:
                             self._failure = self._failure or str(error)
         return found
 
-    def _doubled(self, group: tuple[InputAxis, ...], with_lengths: bool) -> Iterator[Feed]:
-        """Yields the example with these axes doubled, and each subset of the lengths to match."""
+    def _scaled(
+        self, group: tuple[InputAxis, ...], factor: float, with_lengths: bool
+    ) -> Iterator[Feed]:
+        """Yields the example with these axes scaled, and each subset of the lengths to match."""
         size, feed = self._size(group[0]), dict(self._example)
+        new = int(factor * size)
         for name, index in group:
-            feed[name] = feed[name].take(np.arange(2 * size).clip(max=size - 1), index)
+            feed[name] = feed[name].take(np.arange(new).clip(max=size - 1), index)
         lengths = [name for name in self._ranges.maybe_lengths if feed[name].max() == size]
         for count in range(len(lengths), 0, -1) if with_lengths else [0]:
             for names in itertools.combinations(lengths, count):
-                yield feed | {n: np.where(feed[n] == size, 2 * size, feed[n]) for n in names}
+                yield feed | {n: np.where(feed[n] >= min(size, new), new, feed[n]) for n in names}
 
 
 def _ask(name: str, problem: str) -> InputError:

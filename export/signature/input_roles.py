@@ -54,7 +54,7 @@ def find_inputs(
     if any("time" in own.values() for own in axes.values()):
         axes = complete_axes(source.example, axes)
     else:
-        axes = AxisFinder(source, ranges, pad_to).find() | axes
+        axes = AxisFinder(source, ranges, pad_to, axes).find()
     specs = {name: tensor_spec(name, values, axes[name]) for name, values in source.example.items()}
     evidence = _RoleFinder(source, ranges, specs, roles).mark_roles()
     times = list(evidence.time_sizes())
@@ -63,7 +63,7 @@ def find_inputs(
         if spec.axis not in times or not set(spec.item_shape) <= {1}:
             raise InputError(f"{name} cannot be the {spec.role} of {spec.axis}; correct the axes")
     _check_agreement(evidence, [spec for name, spec in derived.items() if name not in roles])
-    if times[:1] != ["time"]:
+    if times[:1] not in ([], ["time"]):
         raise InputError("the first sequence must have the axis time; correct the axes")
     ranges.confirm_derived(set(derived))
     for name, spec in specs.items():

@@ -1,11 +1,11 @@
-"""Finds the dynamic axes of each output, and the range of lengths that the model accepts.
+"""Finds the dynamic axes of each output, and how its length follows the input's.
 
 The model is run with one input axis resized at a time, to see which output axes follow it.
 """
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from rnnx.export.parity.probes import Feed, Probe
@@ -19,27 +19,7 @@ _log = logging.getLogger("rnnx")
 
 MakeProbe = Callable[[int, Mapping[str, int]], Probe]  # It makes a probe with no padding.
 
-_MAX_STRIDE = 4096
-
-
-def _accepts_length(source: SourceModel, full: MakeProbe, axes: Iterable[str], steps: int) -> bool:
-    try:
-        outputs = source.run(full(2, dict.fromkeys(axes, steps)).feed)
-    except InputRejected:
-        return False
-    return all(values.size for values in outputs.values())
-
-
-def find_min_length(source: SourceModel, full: MakeProbe, time: Mapping[str, int]) -> int:
-    """Returns the fewest steps that the model accepts. A convolution may need several."""
-    accepts = functools.partial(_accepts_length, source, full, time)
-    return 1 if accepts(1) else first_rejected_between(accepts, max(time.values()), 1) + 1
-
-
-def find_max_length(source: SourceModel, full: MakeProbe, time: Mapping[str, int], cap: int) -> int:
-    """Returns the most steps, up to `cap`, that the model accepts. A position table may end."""
-    accepts, known = functools.partial(_accepts_length, source, full, time), max(time.values())
-    return cap if cap <= known or accepts(cap) else first_rejected_between(accepts, known, cap) - 1
+_MAX_STRIDE = 1 << 14
 
 
 def find_outputs(
@@ -102,25 +82,36 @@ def _length_formula(
     def length(outputs: Feed) -> int:
         return int(spec.rows_first(outputs[spec.name]).shape[1])
 
-    start = time[spec.axis]
-    jumps, last = [], length(base)
-    for steps in range(start + 1, start + 2 * _MAX_STRIDE + 1):
+    @functools.cache
+    def length_at(steps: int) -> int:
+        return length(source.run(full(2, {**time, spec.axis: steps}).feed))
+
+    def next_change(start: int, direction: int) -> int:
+        """Returns the nearest input length at which the output's differs from that at `start`."""
+        same, step = start, 1
+        while length_at(other := max(1, start + direction * step)) == length_at(start):
+            if other == 1 or step > _MAX_STRIDE:
+                raise InputRejected("its length stays the same")
+            same, step = other, 2 * step
+        return first_rejected_between(lambda n: length_at(n) == length_at(start), same, other)
+
+    start, failure = time[spec.axis], ""
+    for direction in (1, -1):  # The example may be as long as the model allows.
         try:
-            now = length(source.run(full(2, {**time, spec.axis: steps}).feed))
-        except InputRejected:
-            break
-        if now != last:
-            jumps.append((steps, now))
-        last = now
-        if len(jumps) == 2:
-            (first, size), (second, larger) = jumps
-            scale, stride = larger - size, second - first
-            shift = -first % stride
-            steps_for = [scale, shift, stride, size - scale * ((first + shift) // stride)]
-            return None if steps_for == [1, 0, 1, 0] else steps_for
+            near = next_change(start, direction)
+            far = next_change(near, direction)
+        except InputRejected as error:
+            failure = failure or str(error)
+            continue
+        # These are two neighbouring lengths at which the output has just grown.
+        first, second = sorted(each + (direction < 0) for each in (near, far))
+        scale, stride = length_at(second) - length_at(first), second - first
+        shift = -first % stride
+        steps_for = [scale, shift, stride, length_at(first) - scale * ((first + shift) // stride)]
+        return None if steps_for == [1, 0, 1, 0] else steps_for
     if length(base) == start:
         return None
     raise InputError(
-        f"the length of the output {spec.name} follows its input's in no regular way; "
-        "export from an example of another length, or with --pad-to"
+        f"the length of the output {spec.name} follows its input's in no regular way ({failure}); "
+        f"if rows can be padded to one length, export it with --pad-to {start}"
     )

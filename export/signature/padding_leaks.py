@@ -42,7 +42,7 @@ def with_padding_behaviour(
     leak = None
     for inputs in _padding_choices(ranges, manifest):
         draft = replace(manifest, inputs=inputs)
-        ragged = [probe.filled() for probe in probes(draft) if probe.small and not probe.full]
+        ragged = [probe.filled() for probe in probes(draft) if not probe.full]
         found = _find_leak(source, draft, ragged)
         if found is None:
             inputs = [replace(s, ends_rows=_ends_rows(source, draft, s, ragged)) for s in inputs]
@@ -50,7 +50,9 @@ def with_padding_behaviour(
         leak = leak or (found, draft, ragged)
     assert leak is not None
     where, draft, ragged = leak
-    _log.warning(
+    # A model that runs a row at a time loses no speed by a leak.
+    _log.log(
+        logging.DEBUG if source.batch_obstacle else logging.WARNING,
         "this model does not ignore padding: a row's result changes when it is padded. %sThe "
         "runtime will batch only rows of equal length, which is slower. If the model was trained "
         "on rows padded to a fixed length, export it with --pad-to",

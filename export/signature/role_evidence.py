@@ -5,13 +5,14 @@ input as the runtime would under that reading, changes the steps that are then p
 the outputs.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from rnnx.export.parity.probes import Feed
+from rnnx.export.parity.probes import MOST_VALUES, Feed
 from rnnx.export.signature.value_ranges import ValueRanges
 from rnnx.export.sources.base import InputRejected, SourceModel
 from rnnx.runtime.bundle.manifest import TensorSpec
@@ -88,6 +89,14 @@ class RoleEvidence:
             s.axis: s.rows_first(example[s.name]).shape[1] for s in sequences if s.role == "step"
         }
 
+    @functools.cached_property
+    def _most_growth(self) -> int:
+        """How many times longer than the example's the rows may be, if the outputs are wide."""
+        example, spec = self.source.example, next(iter(self.specs.values()))
+        values = sum(output.size for output in self.source.run(example).values())
+        rows = example[spec.name].shape[spec.batch_axis]
+        return max(1, MOST_VALUES * rows // (2 * _ROWS * max(1, values)))
+
     def _on_axis(self, reading: TensorSpec) -> list[TensorSpec]:
         """Returns the other sequences, lengths and masks of the reading's time axis."""
         others = (spec for spec in self.specs.values() if spec.name != reading.name)
@@ -150,7 +159,7 @@ class RoleEvidence:
         on_axis, rng = self._on_axis(reading), np.random.default_rng(0)
         sequences = [spec for spec in on_axis if spec.role == "step"]
         sequences = [spec for spec in sequences if spec.name not in self.undecided] or sequences
-        factor, specs = math.ceil(_STEPS / size), list(self.specs.values())
+        factor, specs = min(math.ceil(_STEPS / size), self._most_growth), list(self.specs.values())
         # Another input may hold this axis's lengths, and must then grow with it.
         for time, grown in (factor * size, factor), (factor * size, 1), (size, 1):
             feed = {}

@@ -1,11 +1,13 @@
 """The interface through which export runs and traces a user's module or ONNX file."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
 from rnnx.export.parity.probes import Feed, Probe
+from rnnx.export.samples import named_arguments
 from rnnx.runtime.bundle.manifest import Manifest
 from rnnx.runtime.errors import InputError
 
@@ -22,10 +24,14 @@ class SourceModel(abc.ABC):
     name: str
     origin: str  # The manifest reports this as the source of the weights.
     example: Feed
+    example_is_real: bool = True  # False if export made the example up.
     # These two are set only where the model or its example function declares them.
     batch_axes: dict[str, int] | None = None
     dynamic_axes: set[InputAxis] | None = None
     pad_ids: Sequence[int] = ()  # The `padding_idx` of each embedding.
+    constants: Mapping[str, float] = {}  # The scalar inputs that the graph fixes, by name.
+    # Why the graph that `graphs` last yielded takes only one row. `run` takes any number.
+    batch_obstacle: str | None = None
     tolerance: float  # How far rounding alone may move a row's result from one batch to another.
 
     @abc.abstractmethod
@@ -40,6 +46,10 @@ class SourceModel(abc.ABC):
     def frozen_axis_message(self, axis: str, name: str, failure: str) -> str:
         """Words the error for an input that lacks a dynamic `axis`. Resizing it gave `failure`."""
 
+    def to_feed(self, arguments: Any) -> Mapping[str, Any]:
+        """Returns the graph's inputs for another call, given in the form that an example has."""
+        return named_arguments(list(self.example), arguments)
+
     def failure_on(self, feed: Feed) -> str | None:
         """Returns the model's error message for these inputs, or None if it accepts them."""
         try:
@@ -50,6 +60,10 @@ class SourceModel(abc.ABC):
 
     def accepts(self, feed: Feed) -> bool:
         return self.failure_on(feed) is None
+
+    def measured_run(self, feed: Feed) -> tuple[Feed, int]:
+        """Returns the outputs, and the size of the largest inner tensor, or 0 if it is unknown."""
+        return self.run(feed), 0
 
     def recurrent_steps(self, feed: Feed) -> list[int]:
         """Runs the model, and returns the number of steps of each recurrent layer in turn."""

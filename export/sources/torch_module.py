@@ -15,24 +15,22 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from rnnx.export.parity import layer_diff
 from rnnx.export.parity.probes import Feed, Probe
 from rnnx.export.sources.arguments import Arguments, InputSlot, as_argument, graph_dtype
 from rnnx.export.sources.base import InputAxis, InputRejected, SourceModel
+from rnnx.export.sources.run_mode import RunMode
 from rnnx.export.sources.tracebacks import call_user_code, describe_error
 from rnnx.export.sources.user_code import unwrapped
 from rnnx.export.tracing.input_checks import InputChecks, find_input_checks
-from rnnx.export.tracing.patch_ops import force_float32
 from rnnx.export.tracing.trace import Trace
 from rnnx.runtime.bundle.manifest import Manifest
 from rnnx.runtime.errors import InputError, first_line
 
 # Rows and steps differ, so that axes can be told apart. A convolution may need more steps than 7.
 _EXAMPLE_ROWS, _EXAMPLE_STEPS = 3, (7, 29, 211, 2003)
-_RECURRENT_OPS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def private_copy(module: nn.Module) -> Any:
@@ -89,7 +87,13 @@ class ModuleSource(SourceModel):
         self._check_example()
 
     def run(self, feed: Feed, exact: bool = True) -> Feed:
-        return self._run(feed, _RunMode(exact))
+        return self._run(feed, RunMode(exact))
+
+    def measured_run(self, feed: Feed) -> tuple[Feed, int]:
+        outputs = self._run(feed, mode := RunMode(exact=True))
+        # A view or a function of a weight is as large as that weight, at any size of input.
+        weights = {t.numel() for t in (*self._float64.parameters(), *self._float64.buffers())}
+        return outputs, max(mode.sizes - weights, default=0)
 
     def to_feed(self, arguments: Any) -> Feed:
         """Returns the graph's inputs for another call that has the example's form."""
@@ -125,15 +129,15 @@ class ModuleSource(SourceModel):
         return self._trace.branch_shapes(manifest.limits)
 
     def recurrent_steps(self, feed: Feed) -> list[int]:
-        self._run(feed, mode := _RunMode(exact=False))
+        self._run(feed, mode := RunMode(exact=False))
         return mode.steps
 
     def packed_lengths(self, feed: Feed) -> list[list[int]]:
-        self._run(feed, mode := _RunMode(exact=False))
+        self._run(feed, mode := RunMode(exact=False))
         return mode.lengths
 
     def run_forward_only(self, feed: Feed) -> Feed:
-        return self._run(feed, _RunMode(exact=True, forward_only=True))
+        return self._run(feed, RunMode(exact=True, forward_only=True))
 
     def unflatten_output(self, output: str, probe: Probe) -> bool:
         spec = next(spec for spec in probe.specs if spec.role == "step")
@@ -178,7 +182,7 @@ class ModuleSource(SourceModel):
             results[output] = results[output].unflatten(0, [tensors[n].shape[i] for n, i in axes])
         return results
 
-    def _run(self, feed: Feed, mode: "_RunMode") -> Feed:
+    def _run(self, feed: Feed, mode: RunMode) -> Feed:
         module = self._float64 if mode.exact else self._float32
         floats = torch.float64 if mode.exact else torch.float32
         try:
@@ -225,9 +229,9 @@ class ModuleSource(SourceModel):
             axes = ((name, axis) for name, rank in ranks for axis in range(rank))
             resized.append({(n, i) for n, i in axes if other[n].shape[i] != first[n].shape[i]})
         batch, steps = resized
-        if batch and steps:  # Otherwise the function ignores its arguments.
+        self.batch_axes = dict(batch) if batch and len(dict(batch)) == len(batch) else None
+        if batch and steps:  # Otherwise the function ignores an argument.
             self.dynamic_axes = batch | steps
-            self.batch_axes = dict(batch) if len(dict(batch)) == len(batch) else None
 
     def _check_example(self) -> None:
         with torch.random.fork_rng(devices=[]):
@@ -245,67 +249,3 @@ class ModuleSource(SourceModel):
                 "training=self.training, stop that; if it keeps a state between calls, take the "
                 "state as an argument and return the next one"
             )
-
-
-class _RunMode(TorchFunctionMode):
-    """Keeps a run in float64 (if `exact`) or float32, and records what recurrent layers receive."""
-
-    def __init__(self, exact: bool, forward_only: bool = False) -> None:
-        super().__init__()
-        self.exact, self._forward_only = exact, forward_only
-        self.steps: list[int] = []
-        self.lengths: list[list[int]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.exact:
-            return self._record(*force_float32(func, args, kwargs))
-        name = getattr(func, "__name__", "")
-        if name.startswith("__get"):  # An attribute or a view may be assigned through: do not copy.
-            return func(*args, **kwargs or {})
-        # Widen the float32 tensors that the module makes or holds, except one that is written to.
-        in_place = name.endswith("_") and (not name.endswith("__") or name[2:3] in ("i", "s"))
-        rest, kwargs = tree_map_only((Tensor, torch.dtype), _to_float64, (args[in_place:], kwargs))
-        func = Tensor.double if func is Tensor.float else func
-        result = self._record(func, (*args[:in_place], *rest), kwargs)
-        return _to_float64(result) if isinstance(result, Tensor) and not in_place else result
-
-    def _record(self, func: Any, args: Any, kwargs: Any) -> Any:
-        name = getattr(func, "__name__", "")
-        if name == "_pack_padded_sequence":
-            self.steps.append(time := args[0].shape[int(args[2])])
-            self.lengths.append(sorted(args[1].tolist()))
-            if max(self.lengths[-1]) > time:  # PyTorch would not check.
-                raise ValueError(f"a length is past the padded length, {time}")
-        elif name in _RECURRENT_OPS and isinstance(args[3], bool):  # Padded input, not packed.
-            self.steps.append(args[0].shape[int(args[8])])
-            if self._forward_only and args[7]:
-                args = (*args[:2], _without_backward_input(args[2], args[4]), *args[3:])
-        elif name in _RECURRENT_OPS:
-            self.steps.append(len(args[1]))
-            _check_packed(*args)
-            if self._forward_only and args[8]:
-                args = (*args[:3], _without_backward_input(args[3], args[5]), *args[4:])
-        return func(*args, **kwargs or {})
-
-
-def _without_backward_input(weights: list[Tensor], layers: int) -> list[Tensor]:
-    """Zeroes the backward input weights, which start the second half of each layer's weights."""
-    each = len(weights) // layers
-    return [torch.zeros_like(w) if i % each == each // 2 else w for i, w in enumerate(weights)]
-
-
-def _check_packed(data: Tensor, sizes: Tensor, states: Any, weights: Any, *options: Any) -> None:
-    """Checks a packed call's shapes, since PyTorch's LSTM would read out of bounds instead."""
-    _, depth, _, _, bidirectional = options
-    gates, width = weights[1].shape
-    rows = depth * (2 if bidirectional else 1), int(sizes[0])
-    wanted = [(int(sizes.sum()), weights[0].shape[1]), (*rows, width), (*rows, gates // 4)]
-    for tensor, shape in zip([data, *tree_leaves(states)], wanted, strict=False):
-        if tensor.shape != shape:
-            raise ValueError(f"a recurrent layer takes {list(shape)}, not {list(tensor.shape)}")
-
-
-def _to_float64(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.double() if value.dtype == torch.float32 else value
-    return torch.float64 if value == torch.float32 else value
