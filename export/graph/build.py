@@ -16,6 +16,7 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
+from rnnx.export.graph.layer_names import name_nodes_by_layer
 from rnnx.export.graph.recurrent import OPSET, recurrence
 from rnnx.models.base import RecurrentModel
 from rnnx.runtime.bundle.manifest import Manifest
@@ -83,6 +84,7 @@ def traced_graph(module: nn.Module, example: tuple[Tensor, ...], **options: Any)
 def finished(model: ir.Model, manifest: Manifest) -> ir.Model:
     """Gives the dynamic axes the manifest's names, drops the tracer's notes, and checks it."""
     ends = (*model.graph.inputs, *model.graph.outputs)
+    name_nodes_by_layer(model)
     # The notes hold stack traces, with the paths of the exporting machine.
     ClearMetadataAndDocStringPass()(model)
     model.metadata_props.clear()
