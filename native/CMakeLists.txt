@@ -28,6 +28,7 @@ rnnx_group(bundle bundle/bundle.cpp bundle/call.cpp bundle/file.cpp bundle/json.
            bundle/sha256.cpp)
 rnnx_group(cpu cpu/block.cpp cpu/dispatch.cpp cpu/matrix.cpp cpu/packed.cpp cpu/recurrence.cpp
            cpu/session.cpp cpu/worker.cpp)
+rnnx_group(operator operator/custom_op.cpp operator/node.cpp)
 rnnx_group(cuda cuda/compiler.cpp cuda/device.cpp cuda/launches.cpp cuda/layout.cpp
            cuda/libraries.cpp cuda/model.cpp cuda/program.cpp cuda/session.cpp)
 rnnx_group(interface engines/fused.cpp engines/reference_check.cpp engines/streams.cpp src/api.cpp
