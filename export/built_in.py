@@ -18,6 +18,7 @@ from rnnx.export.options import ExportOptions, whole_number
 from rnnx.export.parity.gate import Gate
 from rnnx.export.parity.oracle import Oracle
 from rnnx.export.parity.probes import Feed, Probe, probes
+from rnnx.export.proof import with_kernels
 from rnnx.export.samples import feed_by_position
 from rnnx.models import AttBiLSTM, BiGRU, Rnn
 from rnnx.models.base import RecurrentModel
@@ -74,7 +75,10 @@ class BuiltInExport:
         draft, columns = gate.check_graphs(variants)
         weights = safetensors.numpy.save(self._weights)
         draft = replace(draft, files={**draft.files, WEIGHTS: weights})
-        return gate.with_findings(draft, [*columns, gate.check_fused(draft, manifest.precision)])
+        draft, fused = gate.check_fused(draft, manifest.precision)
+        gate.require([*columns, fused])
+        draft, kernels = with_kernels(gate, draft, variants)
+        return gate.with_findings(draft, [*columns, *kernels, fused])
 
 
 class _BuiltInOracle(Oracle):

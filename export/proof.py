@@ -10,8 +10,9 @@ import safetensors.numpy
 from rnnx.export.fusion.from_graph import describe_graph
 from rnnx.export.fusion.terms import NotFusable
 from rnnx.export.graph.variants import Variants
+from rnnx.export.kernel_proof import prove_kernels
 from rnnx.export.parity.gate import Column, Gate
-from rnnx.runtime.bundle.reader import LOWERED_GRAPH, WEIGHTS, Bundle
+from rnnx.runtime.bundle.reader import KERNEL_GRAPH, LOWERED_GRAPH, WEIGHTS, Bundle
 from rnnx.runtime.engines.trt.builder import why_not_buildable
 from rnnx.runtime.errors import InputError
 
@@ -20,21 +21,47 @@ _log = logging.getLogger("rnnx")
 
 def proven_bundle(gate: Gate, graph: ir.Model, precision: str) -> Bundle:
     """Returns a draft bundle of a traced fp32 graph, or raises `ParityError`."""
-    draft, columns = gate.check_graphs(Variants(graph, precision))
+    variants = Variants(graph, precision)
+    draft, columns = gate.check_graphs(variants)
     gate.require(columns)
     try:
         draft, column = _fused(gate, draft, graph)
-        columns.append(column if precision == "fp32" else gate.check_fused(draft, precision))
+        if precision != "fp32":
+            draft, column = gate.check_fused(draft, precision)
+        fused = [column]
+        gate.require(columns + fused)
     except NotFusable as reason:
-        if precision == "int8":
-            raise InputError(
-                f"int8 is for the fused cpu engine, which cannot run this model: {reason}; "
-                "export in fp32"
-            ) from reason
         _log.info("a graph engine will run this model, and not the fused ones: %s", reason)
-        draft = _unsupported_by("fused", str(reason), draft)
-    draft = gate.with_findings(draft, columns)
+        draft, fused = _unsupported_by("fused", str(reason), draft), []
+    draft, kernels = with_kernels(gate, draft, variants)
+    draft = gate.with_findings(draft, columns + kernels + fused)
     return draft if precision == "int8" else _tried_on_tensorrt(draft)
+
+
+def with_kernels(gate: Gate, draft: Bundle, variants: Variants) -> tuple[Bundle, list[Column]]:
+    """Adds the graph with our kernels in it, if it passes. Returns its column for the report too.
+
+    A bundle can do without that graph, unless nothing else would compute in int8.
+    """
+    manifest = draft.manifest
+    proof = prove_kernels(variants, manifest.precision, gate.check_kernels)
+    if proof.obstacle:
+        draft = _unsupported_by("kernels", proof.obstacle, draft)
+    if manifest.precision == "int8" and manifest.network is None:
+        if proof.column is None or (proof.kernels and not proof.kernels["layers"]):
+            raise InputError(
+                "int8 is for the LSTM and GRU layers that rnnx's own kernels run, and "
+                f"{proof.obstacle or 'the model has none'}; export in fp32"
+            )
+        if proof.file is None:
+            return draft, [proof.column]
+    if proof.column is None:
+        return draft, []
+    if proof.file is None:
+        _log.warning("%s, and is left out\n%s", proof.obstacle, proof.column.failure)
+        return draft, []
+    manifest = replace(draft.manifest, kernels=proof.kernels)
+    return Bundle(manifest, {**draft.files, KERNEL_GRAPH: proof.file}), [proof.column]
 
 
 def _fused(gate: Gate, draft: Bundle, graph: ir.Model) -> tuple[Bundle, Column]:
@@ -43,7 +70,8 @@ def _fused(gate: Gate, draft: Bundle, graph: ir.Model) -> tuple[Bundle, Column]:
     stored = {name: np.ascontiguousarray(w, np.float32) for name, w in weights.items()}
     files = {**draft.files, WEIGHTS: safetensors.numpy.save(stored)}
     fused = Bundle(replace(draft.manifest, network=network), files)
-    if not (column := gate.check_fused(fused, "fp32")).passed:
+    _, column = gate.check_fused(fused, "fp32")
+    if not column.passed:
         raise NotFusable("; ".join(["the cpu engine fails the parity check", *column.problems[:1]]))
     return fused, column
 

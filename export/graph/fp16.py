@@ -83,6 +83,11 @@ def round_after_every_operation(model: ir.Model) -> None:
             _compute_in_fp32(node)
 
 
+def half_name(weight: str | None) -> str:
+    """Returns the name that a weight has once it is in float16."""
+    return f"{weight}/half"
+
+
 def _compute_in_fp32(node: ir.Node) -> None:
     op = Emitter.replacing(node, "fp32", _HALF)
     inputs = list(node.inputs)
@@ -118,7 +123,7 @@ def _half_initializer(value: ir.Value) -> ir.Value:
         array = value.const_value.numpy().astype(np.float16)
     if not np.isfinite(array).all():
         raise InputError(f"the weight {value.name} holds values too large for fp16; export in fp32")
-    name = f"{value.name}/half"
+    name = half_name(value.name)
     half = ir.val(name, _HALF, array.shape, const_value=ir.tensor(array, name=name))
     value.graph.register_initializer(half)
     return half

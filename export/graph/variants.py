@@ -1,13 +1,15 @@
 """Derives the graphs that a bundle stores, and those that only the gate runs, from a traced one."""
 
 import logging
+from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from rnnx.export.graph import fp16
-from rnnx.export.graph.emitter import OLDEST_OPSET
+from rnnx.export.graph.emitter import OLDEST_OPSET, Emitter
+from rnnx.export.graph.kernels import set_arithmetic, swap_in_kernels
 from rnnx.export.graph.layer import layers_in
 from rnnx.export.graph.lowering import lower_recurrent_nodes
 from rnnx.runtime.bundle.lowered_graph import with_weights
@@ -16,20 +18,50 @@ from rnnx.runtime.errors import InputError, first_line
 _log = logging.getLogger("rnnx")
 
 # The graphs' names, which are also their columns in the parity report.
-PLAIN, LOWERED, ROUNDED, FP32 = "graph", "lowered", "rounded", "fp32"
+PLAIN, LOWERED, ROUNDED, FP32, KERNELS = "graph", "lowered", "rounded", "fp32", "kernels"
 # ONNX Runtime 1.24 to 1.26 ends the process if it applies this to some lowered graphs in fp16.
 CRASHING_OPTIMIZERS = ("FuseFp16InitializerToFp32NodeTransformer",)
+
+
+@dataclass(frozen=True)
+class KernelGraph:
+    """The graph with our operator in it. `layers` and `obstacles` are those of its `Swap`."""
+
+    layers: list[str]
+    obstacles: list[str]
+    _model: ir.Model
+    _plain: ir.Model
+
+    def file(self, arithmetic: str) -> bytes:
+        """Returns it as a bundle stores it, without the weights that the plain graph holds."""
+        model, held = self._model.clone(), self._plain.graph.initializers
+        set_arithmetic(model, arithmetic)
+        op = Emitter("widened", ir.DataType.FLOAT)
+        for name, weight in list(model.graph.initializers.items()):
+            if name in held:
+                del model.graph.initializers[name]
+            elif (half := held.get(fp16.half_name(name))) is not None:
+                del model.graph.initializers[name]
+                weight.replace_all_uses_with(op.cast(ir.val(half.name), ir.DataType.FLOAT))
+        model.graph.insert_before(model.graph[0], op.nodes)
+        return _serialized(model)
+
+    def exact(self) -> bytes:
+        """Returns it complete and in fp32, with weights that were never rounded."""
+        return _serialized(self._model)
 
 
 class Variants:
     """`runnable` holds each graph by name, exactly as an engine would be given it.
 
     `lowered_file` is the lowered graph as a bundle stores it, without its weights. It is None for
-    int8, which TensorRT does not run, and for a model with no recurrent node.
+    int8, which TensorRT does not run, and for a model with no recurrent node. `rewritable` is the
+    fp32 graph as the passes need it, or None if it has an opset that they cannot take.
     """
 
     def __init__(self, traced: ir.Model, precision: str) -> None:
         self.lowered_file: bytes | None = None
+        self.rewritable: ir.Model | None = None
         try:
             plain = _with_weights_at_top_level(traced)
             lowered = _at_rewritable_opset(plain)
@@ -44,12 +76,13 @@ class Variants:
             self.runnable = {PLAIN: _serialized(traced)}
             return
         self.runnable = {PLAIN: _serialized(plain)}
+        self.rewritable, self._plain = lowered.clone(), plain
         if precision == "int8":
             return
         if precision == "fp16":
             if not fp16.convert_to_fp16(lowered):
                 _log.warning("the model has no recurrent layer, so its graph stays in fp32")
-            plain = lowered.clone()
+            self._plain = plain = lowered.clone()
             fp16.remove_fp16_lengths(plain)
             self.runnable = {FP32: self.runnable[PLAIN], PLAIN: _serialized(plain, prune=True)}
         if any(layers_in(lowered)):
@@ -60,6 +93,11 @@ class Variants:
         if precision == "fp16":
             fp16.round_after_every_operation(lowered)
             self.runnable[ROUNDED] = _serialized(lowered)
+
+    def kernel_graph(self, model: ir.Model) -> KernelGraph:
+        """`model` is `rewritable`, or what an exact pass made of a copy of it."""
+        model = model.clone()
+        return KernelGraph(*swap_in_kernels(model), model, self._plain)
 
 
 def _with_weights_at_top_level(traced: ir.Model) -> ir.Model:

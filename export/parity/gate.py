@@ -10,13 +10,29 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from rnnx.export.graph.variants import CRASHING_OPTIMIZERS, FP32, LOWERED, PLAIN, ROUNDED, Variants
+from rnnx.export.graph.variants import (
+    CRASHING_OPTIMIZERS,
+    FP32,
+    KERNELS,
+    LOWERED,
+    PLAIN,
+    ROUNDED,
+    Variants,
+)
 from rnnx.export.parity.oracle import COARSE_ATOL, RTOL, Expected, Oracle, without_nan_in_padding
 from rnnx.export.parity.probes import Feed, Probe
 from rnnx.export.parity.report import report
-from rnnx.runtime.bundle.manifest import Manifest, TensorSpec
+from rnnx.export.parity.rows_alone import expect_rows_alone, without_padding
+from rnnx.runtime.bundle.manifest import KERNEL_LENGTHS, Manifest, TensorSpec
 from rnnx.runtime.bundle.reader import GRAPH, LOWERED_GRAPH, REFERENCE, Bundle
-from rnnx.runtime.bundle.reference import CLASS, SAMPLES, Comparison, compare, reference_tensors
+from rnnx.runtime.bundle.reference import (
+    CLASS,
+    EXAMPLE,
+    SAMPLES,
+    Comparison,
+    compare,
+    reference_tensors,
+)
 from rnnx.runtime.engines.base import Options
 from rnnx.runtime.engines.ort import Graph
 from rnnx.runtime.errors import EngineError, Error
@@ -27,8 +43,10 @@ _log = logging.getLogger("rnnx")
 
 _FAILED = "parity failed, and no bundle was written"
 _FUSED = "cpu"
-# For each lower precision, the column that shows its own error.
-_ERROR_COLUMNS = {"fp16": ROUNDED, "int8": _FUSED}
+# For each precision, the arithmetics of our CPU kernels that it may use, fastest first.
+ARITHMETICS = {"fp32": ("fp32",), "fp16": ("int16", "fp32"), "int8": ("equalized",)}
+# For each lower precision, the columns that show its own error.
+_ERROR_COLUMNS = {"fp16": (ROUNDED,), "int8": (_FUSED, KERNELS)}
 _REMEDY = "{} is too coarse for it: export in fp32, or if only long rows fail, lower --max-length"
 _MOST_CLASS_CHANGES = 0.02
 
@@ -41,6 +59,7 @@ class _Case(NamedTuple):
     probe: Probe
     as_run: Probe  # The probe after any fixed padding was added to it.
     expected: dict[str, Expected]
+    alone: bool = False  # `expected` has what each row gives by itself, and zeros in the padding.
 
 
 @dataclass
@@ -57,6 +76,11 @@ class Column:
     @property
     def passed(self) -> bool:
         return not self.problems and all(each.passed for each in self.comparisons)
+
+    @property
+    def failure(self) -> str:
+        """Says how the column failed."""
+        return "\n".join(self.problems or [report(self.comparisons)])
 
 
 class Gate:
@@ -82,24 +106,55 @@ class Gate:
             files[LOWERED_GRAPH] = variants.lowered_file
         # Every engine can do without the lowered graph, so its failure alone refuses no model.
         if [name for name, column in columns.items() if not column.passed] == [LOWERED]:
-            failure = columns.pop(LOWERED)
             _log.warning(
                 "the graph for TensorRT fails parity and is left out, so TensorRT will compile the "
                 "plain graph, which is slower\n%s",
-                "\n".join(failure.problems or [report(failure.comparisons)]),
+                columns.pop(LOWERED).failure,
             )
             del files[LOWERED_GRAPH]
         return Bundle(self._manifest, files), list(columns.values())
 
-    def check_fused(self, draft: Bundle, precision: str) -> Column:
-        """Runs the draft's `network` on the `cpu` engine, in this precision."""
-        draft = replace(draft, manifest=_in_precision(draft.manifest, precision))
+    def check_fused(self, draft: Bundle, precision: str) -> tuple[Bundle, Column]:
+        """Runs the draft's `network` on the `cpu` engine, in this precision.
+
+        Returns the draft with the first arithmetic that passed, or else with the last one tried.
+        """
+        for arithmetic in ARITHMETICS[precision]:
+            network = draft.manifest.fused_network.copy()
+            if arithmetic != "fp32":
+                network["quantization"] = arithmetic
+            manifest = replace(draft.manifest, network=network, precision=precision)
+            tried = replace(draft, manifest=manifest)
+            if (column := self._check_fused(tried)).passed:
+                break
+        return tried, column
+
+    def check_kernels(self, data: bytes, precision: str) -> Column:
+        """Runs a complete graph that has our operator in it.
+
+        One that takes `KERNEL_LENGTHS` must match the model when it is given the full width, and
+        must give each row the answer that it has alone when it is given the rows' own lengths.
+        """
         try:
-            fused = Model(draft, _FUSED, Options.checked())
+            graph = Graph(data, 1, kernels=True)
         except EngineError as error:
-            return Column(_FUSED, problems=[str(error)])
-        with fused:
-            return self._check(_FUSED, lambda feed: fused.run_padded(**feed), precision)
+            return Column(KERNELS, problems=[str(error)])
+        names = [spec.name for spec in self._manifest.outputs]
+        lengths = any(value.name == KERNEL_LENGTHS for value in graph.session.get_inputs())
+
+        def run(case: _Case) -> Feed:
+            probe, feed = case.as_run, case.as_run.feed
+            if lengths:
+                (own,) = (probe if case.alone else probe.unmasked()).lengths.values()
+                feed[KERNEL_LENGTHS] = own.astype(np.int32)
+            return dict(zip(names, graph.run(feed), strict=True))
+
+        cases = [*self._cases, *(self._cases_alone if lengths else ())]
+        return self._check(KERNELS, run, precision, cases)
+
+    def check(self, name: str, run: Callable[[Feed], Feed], precision: str) -> Column:
+        """Compares what `run` gives for each probe's inputs with what the model gives."""
+        return self._check(name, lambda case: run(case.as_run.feed), precision, self._cases)
 
     def require(self, columns: list[Column]) -> None:
         """Raises `ParityError` with the report, if a column failed or the module has a fault."""
@@ -113,10 +168,9 @@ class Gate:
         traced = next(column for column in columns if column.name in (FP32, PLAIN))
         if traced.failed_probes:
             problems += self._oracle.explain(traced.failed_probes)
-        elif (
-            traced.passed
-            and (own := failed.get(_ERROR_COLUMNS.get(precision, "")))
-            and not own.problems
+        elif traced.passed and any(
+            name in failed and not failed[name].problems
+            for name in _ERROR_COLUMNS.get(precision, ())
         ):
             problems.append(_REMEDY.format(precision))
         comparisons = [each for column in columns for each in column.comparisons]
@@ -127,10 +181,12 @@ class Gate:
         self.require(columns)
         manifest, tensors, references = self._manifest, dict[str, Array](), list[dict[str, Any]]()
         near_ties = {name for column in columns for name in column.near_ties}
-        for probe, as_run, expected in self._cases:
+        takes_lengths = draft.manifest.kernels and draft.manifest.kernels["lengths"]
+        cases = [*self._cases, *(self._cases_alone if takes_lengths else ())]
+        for probe, as_run, expected, alone in cases:
             if not probe.small or probe.name in near_ties:
                 continue
-            if not manifest.built_in and not as_run.full:
+            if not manifest.built_in and not as_run.full and not alone:
                 if not manifest.padding.ignored:
                     continue
                 # The runtime pads with the input's own value, and the model may not ignore others.
@@ -144,7 +200,7 @@ class Gate:
                 f"{_FAILED}: every short probe is ill-conditioned, so no engine could be checked"
             )
         parity = [vars(each) for column in columns for each in column.comparisons]
-        manifest = _in_precision(draft.manifest, manifest.precision)
+        manifest = replace(draft.manifest, precision=manifest.precision)
         return Bundle(
             replace(manifest, references=references, parity=parity, samples=self._sample_rows),
             {**draft.files, REFERENCE: safetensors.numpy.save(tensors)},
@@ -154,6 +210,26 @@ class Gate:
     def _model_faults(self) -> list[str]:
         small = (case.probe for case in self._cases if case.probe.small)
         return [f"on the probe '{p.name}', {f}" for p in small for f in self._oracle.faults(p)]
+
+    @functools.cached_property
+    def _cases_alone(self) -> list[_Case]:
+        """The probes that have padding, apart from the long ones, whose rows are slow to run."""
+        found = []
+        for probe in (case.probe for case in self._cases):
+            if not probe.full and (probe.short or probe.title in (EXAMPLE, SAMPLES)):
+                expected = expect_rows_alone(self._oracle, self._manifest, probe)
+                if probe.title not in (EXAMPLE, SAMPLES):
+                    probe = replace(probe, title=f"{probe.title}, rows alone")
+                found.append(_Case(probe, probe, expected, alone=True))
+        return found
+
+    def _check_fused(self, draft: Bundle) -> Column:
+        try:
+            fused = Model(draft, _FUSED, Options.checked())
+        except EngineError as error:
+            return Column(_FUSED, problems=[str(error)])
+        with fused:
+            return self.check(_FUSED, lambda f: fused.run_padded(**f), draft.manifest.precision)
 
     def _check_graph(self, name: str, data: bytes) -> Column:
         manifest = self._manifest
@@ -165,19 +241,22 @@ class Gate:
         # An int8 bundle's graph stays in fp32. The graph is fed as another runtime would feed it,
         # with noise in the padding.
         precision = "fp16" if manifest.precision == "fp16" and name != FP32 else "fp32"
-        column = self._check(name, lambda f: dict(zip(names, graph.run(f), strict=True)), precision)
+        column = self.check(name, lambda f: dict(zip(names, graph.run(f), strict=True)), precision)
         column.problems += _frozen_axes(graph, manifest)
         return column
 
-    def _check(self, name: str, run: Callable[[Feed], Feed], precision: str) -> Column:
+    def _check(
+        self, name: str, run: Callable[[_Case], Feed], precision: str, cases: list[_Case]
+    ) -> Column:
         manifest, column = self._manifest, Column(name)
         # The samples' predictions are counted apart, so that random probes cannot dilute them.
         changes = collections.defaultdict[str, list[bool]](list)
         on_samples = collections.defaultdict[str, list[Comparison]](list)
-        for probe, as_run, expected in self._cases:
+        for case in cases:
+            probe, as_run, expected, alone = case
             is_sample = probe.title == SAMPLES
             try:
-                outputs = run(as_run.feed)
+                outputs = run(case)
             except EngineError as error:
                 column.problems.append(f"on the probe '{probe.name}', {error}")
                 column.failed_probes.append(as_run)
@@ -186,6 +265,7 @@ class Gate:
                 got, want = outputs[spec.name], expected[spec.name]
                 if spec.role == "step" and not manifest.built_in:
                     got = _padded_like(want.values, got, spec, as_run)
+                    got = without_padding(got, spec, probe) if alone else got
                 if precision != "fp32" and got.shape == want.values.shape:
                     counted = "predictions" if spec.dtype == "float32" else f"values of {spec.name}"
                     changed = _changes(manifest, spec, as_run, got, want)
@@ -213,15 +293,6 @@ class Gate:
                     Comparison(f"{len(changed)} {counted}", name, CLASS, share, most, share <= most)
                 )
         return column
-
-
-def _in_precision(manifest: Manifest, precision: str) -> Manifest:
-    """Sets the precision. For int8 it names the arithmetic too, so that the bundle keeps it."""
-    if precision == "int8":
-        manifest = replace(
-            manifest, network={**manifest.fused_network, "quantization": "equalized"}
-        )
-    return replace(manifest, precision=precision)
 
 
 def _unpadded(manifest: Manifest, probe: Probe, expected: dict[str, Expected]) -> Outputs:

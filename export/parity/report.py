@@ -7,6 +7,7 @@ from rnnx.runtime.bundle.reference import CLASS, Comparison, comparison_table
 _COLUMNS = {
     "graph": "model.onnx, on ONNX Runtime.",
     "lowered": "The graph for TensorRT, on ONNX Runtime.",
+    "kernels": "The graph with rnnx's kernels for its recurrent layers, on ONNX Runtime.",
     "cpu": "The fused engine.",
     CLASS: "The share of predictions that differ from the model's, ties apart.",
 }
@@ -15,11 +16,13 @@ _COLUMNS_BY_PRECISION = {
         "fp32": "The graph before its conversion. It is held to fp32's tolerance.",
         "graph": "model.onnx, on ONNX Runtime, which runs an fp16 recurrence in fp32.",
         "rounded": "An estimate of a GPU's error: the loop, rounded to fp16 within every step.",
-        "cpu": "The fused engine, which runs an fp16 bundle in fp32.",
+        "cpu": "The fused engine, in 16-bit integers if they pass, or else in fp32.",
+        "kernels": "rnnx's kernels on ONNX Runtime, in 16-bit integers if they pass, or in fp32.",
     },
     "int8": {
         "graph": "model.onnx stays in fp32, and is held to fp32's tolerance, not the one shown.",
-        "cpu": "The fused engine in int8, the only one that runs this bundle.",
+        "cpu": "The fused engine, in int8.",
+        "kernels": "rnnx's kernels on ONNX Runtime, in int8.",
     },
 }
 
