@@ -9,6 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from rnnx.export.graph.emitter import Emitter
 from rnnx.export.graph.kernel_layouts import Layouts, Steps, is_constant
 from rnnx.export.graph.layer import Layer, layers_in
+from rnnx.export.graph.layer_names import layer_of
 
 DOMAIN, OPERATOR = "rnnx", "Recurrence"
 
@@ -30,7 +31,7 @@ def swap_in_kernels(model: ir.Model) -> Swap:
     layouts, swap = Layouts(model), Swap([], [])
     for layer in layers_in(model):
         if reason := _obstacle(layer):
-            swap.obstacles.append(f"the {_described(layer)} {reason}")
+            swap.obstacles.append(f"{layer_of(layer.node)} {reason}")
         else:
             swap.layers.append(_replace(layer, layouts))
     model.opset_imports[DOMAIN] = 1
@@ -66,7 +67,7 @@ def _obstacle(layer: Layer) -> str | None:
 
 def _described(layer: Layer) -> str:
     direction = layer.attributes.get("direction", "forward")
-    return f"{direction} {layer.node.op_type} of {layer.units} units"
+    return f"{layer_of(layer.node)}: {direction} {layer.node.op_type} of {layer.units} units"
 
 
 def _replace(layer: Layer, layouts: Layouts) -> str:

@@ -200,7 +200,8 @@ class Gate:
                 f"{_FAILED}: every short probe is ill-conditioned, so no engine could be checked"
             )
         parity = [vars(each) for column in columns for each in column.comparisons]
-        manifest = replace(draft.manifest, precision=manifest.precision)
+        longest = max(max(case.probe.time.values(), default=1) for case in self._cases)
+        manifest = replace(draft.manifest, precision=manifest.precision, longest_proved=longest)
         return Bundle(
             replace(manifest, references=references, parity=parity, samples=self._sample_rows),
             {**draft.files, REFERENCE: safetensors.numpy.save(tensors)},
@@ -354,6 +355,7 @@ def _frozen_axes(graph: Graph, manifest: Manifest) -> Iterator[str]:
     declared = (*graph.session.get_inputs(), *graph.session.get_outputs())
     for value, spec in zip(declared, (*manifest.inputs, *manifest.outputs), strict=True):
         for size, axis in zip(value.shape, spec.shape, strict=False):
-            may_be_fixed = axis != "batch" and manifest.padding.pad_to and not manifest.built_in
+            one_length = manifest.padding.pad_to and not manifest.built_in
+            may_be_fixed = "batch" in manifest.obstacles if axis == "batch" else one_length
             if isinstance(axis, str) and isinstance(size, int) and not may_be_fixed:
                 yield f"the {axis} axis of {spec.name} is frozen at {size}"
