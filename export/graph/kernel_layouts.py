@@ -32,8 +32,8 @@ class Layouts:
 
     def __init__(self, model: ir.Model) -> None:
         inferred = ShapeInferencePass(strict_mode=False)(model.clone()).model
-        self._shapes = {
-            value: twin.shape
+        self._twins = {
+            value: twin
             for node, copy in zip(model.graph.all_nodes(), inferred.graph.all_nodes(), strict=True)
             for value, twin in zip(node.outputs, copy.outputs, strict=True)
         }
@@ -90,8 +90,11 @@ class Layouts:
             value = node.outputs[0]
         return found
 
+    def dtype_of(self, layer: Layer) -> ir.DataType:
+        return self._twins.get(layer.w, layer.w).dtype or layer.dtype
+
     def note_replacement(self, old: ir.Value, new: ir.Value) -> None:
-        self._shapes[new] = self._shapes.get(old)
+        self._twins[new] = self._twins[old]
 
     def _holds(self, value: ir.Value, leading: list[Size], width: Size) -> bool:
         """Returns whether a reshape of `[*leading, width]` is proved to have that very shape.
@@ -104,7 +107,7 @@ class Layouts:
         return sum(a is not None and a == b for a, b in zip(sizes, wanted, strict=True)) >= 2
 
     def _sizes(self, value: ir.Value) -> list[Size]:
-        shape = self._shapes.get(value, value.shape)
+        shape = self._twins.get(value, value).shape
         return [size if isinstance(size, int) else size.value for size in shape or ()]
 
 

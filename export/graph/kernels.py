@@ -30,6 +30,7 @@ def swap_in_kernels(model: ir.Model) -> Swap:
     RemoveUnusedNodesPass()(model)  # An output that nothing reads must not be computed.
     layouts, swap = Layouts(model), Swap([], [])
     for layer in layers_in(model):
+        layer.dtype = layouts.dtype_of(layer)
         if reason := _obstacle(layer):
             swap.obstacles.append(f"{layer_of(layer.node)} {reason}")
         else:

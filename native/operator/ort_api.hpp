@@ -1,6 +1,6 @@
 // The part of ONNX Runtime's C interface that the operator uses. It is declared here so that rnnx
 // builds without ONNX Runtime, and serves whichever copy of it loads this library.
-// tests/ort_api_test.cpp checks these declarations against ONNX Runtime's own header.
+// native/tests/ort_api_test.cpp checks these declarations against ONNX Runtime's own header.
 #pragma once
 
 #include <cstddef>
@@ -34,9 +34,9 @@ struct ApiBase {
   const OrtApi* (*GetApi)(uint32_t version);
 };
 
-// OrtCustomOp, as far as ONNX Runtime reads it at this `version`.
+// OrtCustomOp. The members that are left null here are optional.
 struct CustomOp {
-  uint32_t version = 16;
+  uint32_t version = kApiVersion;
   void* CreateKernel = nullptr;
   const char* (*GetName)(const CustomOp*);
   const char* (*GetExecutionProviderType)(const CustomOp*);
@@ -52,6 +52,7 @@ struct CustomOp {
   void* variadic[4] = {};
   OrtStatus* (*CreateKernelV2)(const CustomOp*, const OrtApi*, const OrtKernelInfo*, void**);
   OrtStatus* (*KernelComputeV2)(void*, OrtKernelContext*);
+  void* shapes_versions_and_aliases[7] = {};
 };
 
 // OrtApi is a table of functions that only ever grows at its end. Each line here has a function's
