@@ -43,7 +43,7 @@ void check_range(const Spec& spec, size_t row, std::span<const T> values, T leas
 }
 
 template <typename T>
-void check_row(const Manifest& manifest, const Spec& spec, size_t row, std::span<const T> values) {
+void check_as(const Manifest& manifest, const Spec& spec, size_t row, std::span<const T> values) {
   if constexpr (std::is_floating_point_v<T>) {
     check_range<T>(spec, row, values, -manifest.largest(), manifest.largest());
   } else if (spec.vocabulary || spec.dtype == RNNX_BOOL) {
@@ -60,6 +60,11 @@ void check_row(const Manifest& manifest, const Spec& spec, size_t row, std::span
 }
 
 }  // namespace
+
+void check_row(const Manifest& manifest, const Spec& spec, size_t row, View values, size_t count) {
+  with_type(values.dtype,
+            [&]<typename T>(T) { check_as<T>(manifest, spec, row, {values.as<T>(), count}); });
+}
 
 size_t Call::items(const Spec& spec) const {
   if (spec.role != Role::step) return rows;
@@ -169,7 +174,7 @@ void Call::check_values() const {
       const T* values = inputs[i].as<T>();
       for (size_t row = 0; row < rows; ++row) {
         const size_t count = (spec.role == Role::step ? length(spec, row) : 1) * spec.item;
-        check_row<T>(manifest, spec, row, {std::exchange(values, values + count), count});
+        check_as<T>(manifest, spec, row, {std::exchange(values, values + count), count});
       }
     });
   }

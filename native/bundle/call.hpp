@@ -8,6 +8,9 @@
 
 namespace rnnx {
 
+// Throws unless the model takes these values in one row of an input.
+void check_row(const Manifest& manifest, const Spec& spec, size_t row, View values, size_t count);
+
 // A session reuses one Call for all its batches. It allocates only in its constructor.
 class Call {
  public:

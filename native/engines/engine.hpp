@@ -8,12 +8,17 @@
 
 namespace rnnx {
 
+using Streams = std::span<rnnx_stream* const>;
+
 // One caller's working memory. It serves one thread at a time, and must not outlive its engine.
 class Session {
  public:
   virtual ~Session() = default;
 
   virtual void run(const Call& call) = 0;
+
+  // Runs row i of a call as the next chunk of stream i. A failure leaves the streams as they were.
+  virtual void push(const Call&, Streams) { fail(RNNX_INTERNAL, "this session carries no states"); }
 
   // Queues a batch that is in GPU memory. Its values have not been validated yet.
   virtual void enqueue(const Call&, void* /* stream */) {
@@ -43,16 +48,13 @@ class Engine {
     return one;
   }
 
-  std::string target;  // What the engine runs on, such as "avx2".
+  std::string target;   // What the engine runs on, such as "avx2".
+  std::string warning;  // If this is set, why the engine runs in a slower way than it could.
 };
 
 // The engine may keep a reference to the manifest, but not to the bundle.
 using OpenEngine = std::unique_ptr<const Engine>(const Manifest&, const Bundle&,
                                                  const rnnx_options&);
 OpenEngine open_cpu, open_cuda, open_ort, open_trt;
-
-// Runs the bundle's reference inputs on each code path, and throws unless every output is within
-// its tolerance. `name` is the engine's name, for the message.
-void check_references(const Bundle& bundle, const Engine& engine, const char* name);
 
 }  // namespace rnnx

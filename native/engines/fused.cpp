@@ -1,7 +1,10 @@
 #include "engines/fused.hpp"
 
+#include <utility>
+
 #include "cpu/session.hpp"
 #include "cuda/session.hpp"
+#include "engines/streams.hpp"
 
 namespace rnnx {
 namespace {
@@ -9,15 +12,19 @@ namespace {
 // With pad_to, rows are padded and run this many steps at a time.
 constexpr size_t kPaddedSteps = 1 << 16;
 
+// On one thread, a push runs in windows of at most this size, which a session always has room for.
+constexpr size_t kWindowRows = 128, kWindowSteps = 1024;
+
 // The positions of the network's tensors in the manifest's inputs and outputs.
 struct TensorIndices {
-  TensorIndices(const Manifest& manifest, const Signature& signature) {
+  TensorIndices(const Manifest& manifest, const Signature& signature) : streams(manifest.stream) {
     while (manifest.inputs[input].derived()) ++input;
     for (size_t i = 0; i < manifest.outputs.size(); ++i) {
       (manifest.outputs[i].name == signature.output ? output : attention) = i;
     }
   }
 
+  bool streams;
   size_t input = 0;
   std::optional<size_t> output, attention;
 };
@@ -109,6 +116,76 @@ class FusedSession : public Session {
   std::vector<float> features_, output_, attention_;
 };
 
+class CpuSession : public FusedSession<cpu::Session> {
+ public:
+  CpuSession(const cpu::Model& model, const Signature& signature, const TensorIndices& indices)
+      : FusedSession(model, signature, indices), model_(model) {
+    if (!indices.streams) return;
+    kernels_.reserve(kWindowRows, kWindowSteps);
+    window_.reserve(kWindowRows);
+    ids_.resize(signature.vocabulary ? kWindowSteps : 0);
+  }
+
+  void push(const Call& call, Streams streams) override {
+    // Several threads take the push whole. Either way, nothing allocates once a state has changed.
+    const bool whole = model_.threads > 1;
+    const size_t most_rows = whole ? call.rows : kWindowRows;
+    const size_t most_steps = whole ? SIZE_MAX : kWindowSteps;
+    const Batch batch = bind(call);
+    for (size_t first = 0; first < batch.rows; first += most_rows) {
+      const size_t end = std::min(first + most_rows, batch.rows);
+      for (size_t done = 0, live = end - first; live;) {
+        const size_t steps = most_steps / live;
+        live = run_window(call, batch, streams.first(end), first, done, steps);
+        done += steps;
+      }
+    }
+  }
+
+ private:
+  // Runs up to `steps` steps after the first `done`, of the rows from `first` on. Returns how many
+  // of those rows have more.
+  size_t run_window(const Call& call, const Batch& batch, Streams streams, size_t first,
+                    size_t done, size_t steps) {
+    const View& input = call.inputs[indices_.input];
+    const size_t item = call.manifest.inputs[indices_.input].item, width = signature_.output_size;
+    const size_t floats = model_.state_size();
+    // A stream's state is that of the kernels, and then `started` if there is an initial state.
+    const bool flagged = streams[first]->state.size() > floats * sizeof(float);
+    int32_t* narrowed = nullptr;
+    if (input.dtype == RNNX_INT64) {
+      narrowed = model_.threads > 1 ? at_least(ids_, batch.tokens()) : ids_.data();
+    }
+    size_t unfinished = 0;
+    window_.clear();
+    for (size_t row = first; row < streams.size(); ++row) {
+      if (batch.length(row) <= done) continue;
+      const size_t left = batch.length(row) - done, step = batch.start(row) + done;
+      float* state = reinterpret_cast<float*>(streams[row]->state.data());
+      cpu::Sequence& part = window_.emplace_back();
+      part.length = std::min(left, steps);
+      unfinished += left > steps;
+      if (batch.features) part.features = batch.features + step * item;
+      if (batch.ids) part.ids = batch.ids + step;
+      if (narrowed) {
+        input.copy(step, part.length, narrowed, RNNX_INT32);
+        part.ids = std::exchange(narrowed, narrowed + part.length);
+      }
+      if (batch.output) {
+        part.output = batch.output + (signature_.head == Head::steps ? step : row) * width;
+      }
+      part.first_state = !flagged || state[floats] ? state : nullptr;
+      part.last_state = state;
+    }
+    kernels_.run(window_, {item, width, 0});
+    for (size_t i = 0; flagged && i < window_.size(); ++i) window_[i].last_state[floats] = 1;
+    return unfinished;
+  }
+
+  const cpu::Model& model_;
+  std::vector<cpu::Sequence> window_;
+};
+
 class CudaSession : public FusedSession<cuda::Session> {
  public:
   using FusedSession::FusedSession;
@@ -150,7 +227,7 @@ class FusedEngine : public Engine {
   const Model model_;
 };
 
-using CpuEngine = FusedEngine<cpu::Model, FusedSession<cpu::Session>>;
+using CpuEngine = FusedEngine<cpu::Model, CpuSession>;
 
 struct CudaEngine : FusedEngine<cuda::Model, CudaSession> {
   using FusedEngine::FusedEngine;
@@ -172,6 +249,37 @@ Spec spec_of(const std::string& name, bool per_step, size_t width) {
   return spec;
 }
 
+// Returns the states that the kernels carry for a stream, in their order, and then `started`. A
+// network that cannot stream has none.
+std::vector<Spec> states_of(const Network& network) {
+  if (network.signature.head == Head::attention) return {};
+  std::vector<Spec> states;
+  for (size_t k = 0; k < network.layers.size(); ++k) {
+    const Layer& layer = network.layers[k];
+    if (layer.directions.size() > 1 || layer.reverse) return {};
+    states.push_back(spec_of(join("hidden.", k), false, layer.hidden));
+    if (layer.cell == Cell::lstm) states.push_back(spec_of(join("cell.", k), false, layer.hidden));
+  }
+  states.push_back(spec_of("started", false, 1));
+  return states;
+}
+
+// The kernels write to a stream's state, so the manifest's description of it must be theirs.
+void require_same_states(const Manifest& manifest, const Network& network) {
+  std::vector<Spec> own = states_of(network);
+  if (own.size() == manifest.stream->states.size() + 1) own.pop_back();
+  const auto same = [](const Spec& a, const Spec& b) {
+    return a.name == b.name && a.item == b.item && a.dtype == b.dtype;
+  };
+  std::vector<Spec> carried;
+  const Manifest whole = manifest.for_streams();
+  for (const auto& state : whole.stream->states) carried.push_back(whole.inputs[state.input]);
+  if (own.empty() || !std::ranges::equal(own, carried, same)) {
+    fail(RNNX_INVALID_MODEL, "the states of the bundle's streams are not those of its network; ",
+         "export the bundle again");
+  }
+}
+
 }  // namespace
 
 const Network& network_of(const Bundle& bundle) {
@@ -182,7 +290,8 @@ const Network& network_of(const Bundle& bundle) {
        why == reasons.end() ? "" : " (" + why->second + ")", "; use ort or trt");
 }
 
-Manifest manifest_of(const Signature& signature) {
+Manifest manifest_of(const Network& network) {
+  const Signature& signature = network.signature;
   Manifest manifest;
   manifest.axes = {"time"};
   manifest.max_batch = manifest.max_length = kLongestRow;
@@ -194,18 +303,27 @@ Manifest manifest_of(const Signature& signature) {
   if (!signature.attention.empty()) {
     manifest.outputs.push_back(spec_of(signature.attention, true, 0));
   }
+  const std::vector<Spec> states = states_of(network);
+  if (states.empty()) {
+    manifest.obstacles["stream"] = "its network has attention or a bidirectional layer";
+    return manifest;
+  }
+  Streaming& stream = manifest.stream.emplace();
+  stream.lifted_inputs = stream.lifted_outputs = states;
+  for (size_t i = 0; i < states.size(); ++i) stream.states.push_back({i + 1, i + 1});
   return manifest;
 }
 
 std::unique_ptr<const Engine> open_fused(const Manifest& manifest, Network network, bool cuda,
                                          const rnnx_options& options) {
   network.signature.largest = manifest.largest();
+  if (manifest.stream) require_same_states(manifest, network);
   if (cuda) {
     return std::make_unique<CudaEngine>(manifest, network, options.device,
                                         manifest.precision == "fp16");
   }
   return std::make_unique<CpuEngine>(manifest, network, cpu::choose_kernels(options.cpu_isa),
-                                     manifest.precision == "int8", size_t(options.threads));
+                                     manifest.precision, size_t(options.threads));
 }
 
 std::unique_ptr<const Engine> open_cpu(const Manifest& manifest, const Bundle& bundle,

@@ -20,6 +20,8 @@ struct rnnx_session {
   std::shared_ptr<const rnnx::Model> model;
   rnnx::Call call;
   std::unique_ptr<rnnx::Session> inner;
+  std::optional<rnnx::Call> chunks{};            // This is set if the model has streams.
+  std::unique_ptr<rnnx::Session> for_streams{};  // A graph engine's, made at the first push.
 };
 
 namespace {
@@ -87,6 +89,38 @@ rnnx_options read_options(const rnnx_options* requested) {
   return options;
 }
 
+// Returns the session's call for a push, or throws with the reason why the model has no streams.
+rnnx::Call& chunks_of(rnnx_session* session) {
+  required(session, "session")->model->stream_form();
+  return *session->chunks;
+}
+
+rnnx::Session& pusher_of(rnnx_session& session) {
+  const rnnx::Model& model = *session.model;
+  if (model.fused) return *session.inner;
+  if (!session.for_streams) {
+    session.for_streams = passing_states(model.stream_form(), model.stream_engine().open_session());
+  }
+  return *session.for_streams;
+}
+
+// Runs `body` while no other call can use the stream.
+template <typename Body>
+rnnx_status with_stream(const rnnx_stream* stream, Body body) noexcept {
+  return guarded([&] {
+    rnnx_stream* const only[] = {const_cast<rnnx_stream*>(required(stream, "stream"))};
+    const rnnx::Claim claim(only, stream->model.get());
+    body();
+  });
+}
+
+void check_state_size(const rnnx_stream& stream, const void* state, size_t size) {
+  if (size) required(state, "state");
+  if (size == stream.state.size()) return;
+  rnnx::fail(RNNX_INVALID_ARGUMENT, "a state of this model has ", stream.state.size(),
+             " bytes, not ", size, "; see rnnx_model_info.state_bytes");
+}
+
 }  // namespace
 
 const char* rnnx_version(void) { return RNNX_VERSION; }
@@ -97,8 +131,8 @@ rnnx_status rnnx_model_open(const char* folder, const rnnx_options* requested, r
   return guarded([&] {
     *required(model, "model") = nullptr;
     const rnnx_options options = read_options(requested);
-    *model = new rnnx_model{
-        std::make_shared<rnnx::Model>(rnnx::Bundle(required(folder, "folder")), options)};
+    const auto bundle = std::make_shared<const rnnx::Bundle>(required(folder, "folder"));
+    *model = new rnnx_model{std::make_shared<rnnx::Model>(bundle, options)};
   });
 }
 
@@ -134,8 +168,10 @@ rnnx_status rnnx_session_create(const rnnx_model* model, rnnx_session** session)
   return guarded([&] {
     *required(session, "session") = nullptr;
     const auto& shared = required(model, "model")->model;
-    *session =
-        new rnnx_session{shared, rnnx::Call(shared->manifest), shared->engine->open_session()};
+    std::unique_ptr<rnnx_session> made(
+        new rnnx_session{shared, rnnx::Call(shared->manifest), shared->engine->open_session()});
+    if (!shared->info.cannot_stream) made->chunks.emplace(shared->stream_form().chunks);
+    *session = made.release();
   });
 }
 
@@ -178,6 +214,64 @@ rnnx_status rnnx_session_enqueue(rnnx_session* session, int64_t rows, const rnnx
 
 rnnx_status rnnx_session_wait(rnnx_session* session) {
   return guarded([&] { required(session, "session")->inner->wait(); });
+}
+
+rnnx_status rnnx_stream_create(const rnnx_model* model, rnnx_stream** stream) {
+  return guarded([&] {
+    *required(stream, "stream") = nullptr;
+    const auto& shared = required(model, "model")->model;
+    const size_t bytes = shared->stream_form().state_bytes;
+    if (!shared->fused) shared->stream_engine();  // Its failure is reported before any push.
+    *stream = new rnnx_stream{shared, std::vector<std::byte>(bytes)};
+  });
+}
+
+void rnnx_stream_free(rnnx_stream* stream) { delete stream; }
+
+rnnx_status rnnx_session_push(rnnx_session* session, int64_t rows, rnnx_stream* const* streams,
+                              const rnnx_input* inputs, size_t input_count,
+                              const rnnx_output* outputs, size_t output_count) {
+  return guarded([&] {
+    rnnx::Call& call = chunks_of(session);
+    call.bind_inputs(rows, span_of(inputs, input_count, "inputs"));
+    session->model->stream_form().check_frames(call);
+    call.bind_outputs(span_of(outputs, output_count, "outputs"));
+    call.check_values();
+    const rnnx::Streams all = span_of(streams, call.rows, "streams");
+    const rnnx::Claim claim(all, session->model.get());
+    pusher_of(*session).push(call, all);
+    call.write_offsets({outputs, output_count});
+  });
+}
+
+rnnx_status rnnx_session_push_sizes(rnnx_session* session, int64_t rows, const rnnx_input* inputs,
+                                    size_t input_count, rnnx_output* outputs, size_t output_count) {
+  return guarded([&] {
+    rnnx::Call& call = chunks_of(session);
+    call.bind_lengths(rows, span_of(inputs, input_count, "inputs"));
+    call.size_outputs(span_of(outputs, output_count, "outputs"));
+    call.write_offsets({outputs, output_count});
+  });
+}
+
+rnnx_status rnnx_stream_reset(rnnx_stream* stream) {
+  return with_stream(stream, [&] { std::ranges::fill(stream->state, std::byte{}); });
+}
+
+rnnx_status rnnx_stream_save(const rnnx_stream* stream, void* state, size_t size) {
+  return with_stream(stream, [&] {
+    check_state_size(*stream, state, size);
+    std::ranges::copy(stream->state, static_cast<std::byte*>(state));
+  });
+}
+
+rnnx_status rnnx_stream_restore(rnnx_stream* stream, const void* state, size_t size) {
+  return with_stream(stream, [&] {
+    check_state_size(*stream, state, size);
+    const auto* saved = static_cast<const std::byte*>(state);
+    static_cast<const rnnx::Model*>(stream->model.get())->stream_form().check_state(saved);
+    std::copy_n(saved, size, stream->state.begin());
+  });
 }
 
 rnnx_status rnnx_bundle_open(const char* folder, rnnx_bundle** bundle) {

@@ -17,7 +17,8 @@
  *
  * Threads: a model or a bundle never changes, and any number of threads may use it at once. A
  * session serves one thread at a time, may move between threads, and keeps its model alive. Each
- * thread has its own last error. Free a handle only when no call is using it.
+ * thread has its own last error. A stream serves one call at a time, and refuses a second one. Free
+ * a handle only when no call is using it.
  *
  * No function aborts, prints or throws. After a failure, a handle that was to be made is NULL,
  * outputs hold nothing of use, and the session can be used again.
@@ -40,6 +41,7 @@ extern "C" {
 
 typedef struct rnnx_model rnnx_model;
 typedef struct rnnx_session rnnx_session;
+typedef struct rnnx_stream rnnx_stream;
 typedef struct rnnx_bundle rnnx_bundle;
 
 /* A later release may add statuses. All but RNNX_OK are failures. */
@@ -85,9 +87,12 @@ typedef struct rnnx_options {
    * first of "cpu" and "ort" that runs the bundle and passes its check. */
   const char* engine;
   const char* plan;    /* For "trt": the path of a file from `rnnx build`. */
-  const char* cpu_isa; /* For "cpu": such as "avx2". NULL takes the best. */
+  const char* cpu_isa; /* For "cpu" and "ort": such as "avx2". NULL takes the best. */
   int32_t threads;     /* The most threads that one run uses; 0 means 1. */
   int32_t device;      /* For "cuda" and "trt": the GPU's number. */
+  /* For "trt": a file from `rnnx build --streams`, which streams need unless the model passes all
+   * of its states itself. */
+  const char* stream_plan;
 } rnnx_options;
 
 /* The library owns these two structs, and a later release may add fields at their ends. */
@@ -117,6 +122,12 @@ typedef struct rnnx_model_info {
   int64_t min_length, max_length; /* The limits on a row's length, in steps. */
   int64_t max_batch;              /* The most rows in one run of the graph; more are split. */
   const char* tokenizer;          /* The text of tokenizer.json, or NULL. */
+  const char* cannot_stream;      /* Why this model or engine has no streams, or NULL. */
+  int64_t frame;                  /* A chunk's length must be a multiple of this. */
+  size_t state_count;
+  /* What a stream carries. Those that are also among `inputs` are left out of a push. */
+  const rnnx_tensor_info* const* states;
+  size_t state_bytes; /* The size of a saved state, which is `states` end to end. */
 } rnnx_model_info;
 
 /* Returns the library's release, such as "0.1.0". */
@@ -177,6 +188,35 @@ RNNX_API rnnx_status rnnx_session_enqueue(rnnx_session* session, int64_t rows,
 
 /* Waits for the queued batch. Its values are checked on the GPU, so a bad row is reported here. */
 RNNX_API rnnx_status rnnx_session_wait(rnnx_session* session);
+
+/* A stream is the state of one sequence that arrives in chunks. It keeps its model alive, and any
+ * session of that model can push to it. On "ort" and "trt", the model's first stream may open and
+ * check a second graph. */
+RNNX_API rnnx_status rnnx_stream_create(const rnnx_model* model, rnnx_stream** stream);
+RNNX_API void rnnx_stream_free(rnnx_stream* stream);
+
+/* Runs row i of a batch as the next chunk of streams[i]. It is rnnx_session_run without the state
+ * inputs. A per-row output is the answer so far. After a failure, every stream is as it was.
+ *
+ * On "cpu" with one thread, a push that succeeds never allocates, locks or makes a system call,
+ * whatever its size. The same is true of rnnx_stream_reset and rnnx_stream_save on any engine. */
+RNNX_API rnnx_status rnnx_session_push(rnnx_session* session, int64_t rows,
+                                       rnnx_stream* const* streams, const rnnx_input* inputs,
+                                       size_t input_count, const rnnx_output* outputs,
+                                       size_t output_count);
+
+/* Does for a push what rnnx_session_output_sizes does for a run. */
+RNNX_API rnnx_status rnnx_session_push_sizes(rnnx_session* session, int64_t rows,
+                                             const rnnx_input* inputs, size_t input_count,
+                                             rnnx_output* outputs, size_t output_count);
+
+/* Takes the stream back to the start of a sequence. */
+RNNX_API rnnx_status rnnx_stream_reset(rnnx_stream* stream);
+
+/* These copy a stream's state out and in. size must be rnnx_model_info.state_bytes. A saved state
+ * suits any stream of the same bundle, on any engine. */
+RNNX_API rnnx_status rnnx_stream_save(const rnnx_stream* stream, void* state, size_t size);
+RNNX_API rnnx_status rnnx_stream_restore(rnnx_stream* stream, const void* state, size_t size);
 
 /* Reads and checks a bundle as rnnx_model_open does, for a program that runs it in another way. */
 RNNX_API rnnx_status rnnx_bundle_open(const char* folder, rnnx_bundle** bundle);

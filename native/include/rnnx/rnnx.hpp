@@ -14,12 +14,13 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "rnnx/rnnx.h"
 
 namespace rnnx {
-inline namespace v1 {
+inline namespace v2 {
 
 class Error : public std::runtime_error {
  public:
@@ -130,6 +131,34 @@ class Model {
   std::unique_ptr<rnnx_model, void (*)(rnnx_model*)> handle_{nullptr, rnnx_model_free};
 };
 
+// One sequence that arrives in chunks. Session::push advances it.
+class Stream {
+ public:
+  explicit Stream(const Model& model) : info_(rnnx_model_get_info(model.get())) {
+    rnnx_stream* made = nullptr;
+    detail::check(rnnx_stream_create(model.get(), &made));
+    handle_.reset(made);
+  }
+
+  void reset() { detail::check(rnnx_stream_reset(get())); }
+
+  std::vector<unsigned char> save() const {
+    std::vector<unsigned char> state(info_->state_bytes);
+    detail::check(rnnx_stream_save(get(), state.data(), state.size()));
+    return state;
+  }
+
+  void restore(const std::vector<unsigned char>& state) {
+    detail::check(rnnx_stream_restore(get(), state.data(), state.size()));
+  }
+
+  rnnx_stream* get() const noexcept { return handle_.get(); }
+
+ private:
+  const rnnx_model_info* info_;
+  std::unique_ptr<rnnx_stream, void (*)(rnnx_stream*)> handle_{nullptr, rnnx_stream_free};
+};
+
 class Session {
  public:
   explicit Session(const Model& model) : info_(rnnx_model_get_info(model.get())) {
@@ -141,6 +170,66 @@ class Session {
   // Reuses the memory of `outputs`, so that a loop need not allocate.
   template <typename Inputs = std::initializer_list<Input>>
   void run(size_t rows, const Inputs& inputs, Outputs& outputs) {
+    prepare(rnnx_session_output_sizes, rows, inputs, outputs);
+    detail::check(rnnx_session_run(get(), static_cast<int64_t>(rows), inputs_.data(),
+                                   inputs_.size(), outputs_.data(), outputs_.size()));
+  }
+
+  template <typename Inputs = std::initializer_list<Input>>
+  Outputs run(size_t rows, const Inputs& inputs) {
+    Outputs outputs;
+    run(rows, inputs, outputs);
+    return outputs;
+  }
+
+  // Runs row i of the inputs as the next chunk of the i-th stream. `streams` is a Stream, or a
+  // container of Streams or of pointers to them. It reuses the memory of `outputs`, as run does.
+  template <typename Streams = std::initializer_list<Stream*>,
+            typename Inputs = std::initializer_list<Input>>
+  void push(const Streams& streams, const Inputs& inputs, Outputs& outputs) {
+    prepare_push(streams, inputs, outputs);
+    detail::check(rnnx_session_push(get(), static_cast<int64_t>(streams_.size()), streams_.data(),
+                                    inputs_.data(), inputs_.size(), outputs_.data(),
+                                    outputs_.size()));
+  }
+
+  template <typename Streams = std::initializer_list<Stream*>,
+            typename Inputs = std::initializer_list<Input>>
+  Outputs push(const Streams& streams, const Inputs& inputs) {
+    Outputs outputs;
+    push(streams, inputs, outputs);
+    return outputs;
+  }
+
+  // Allocates what such a push needs, and does not run it. Pushes that are no larger then allocate
+  // nothing in this class or in `outputs`.
+  template <typename Streams = std::initializer_list<Stream*>,
+            typename Inputs = std::initializer_list<Input>>
+  void reserve(const Streams& streams, const Inputs& inputs, Outputs& outputs) {
+    prepare_push(streams, inputs, outputs);
+  }
+
+  rnnx_session* get() const noexcept { return handle_.get(); }
+
+ private:
+  template <typename Streams, typename Inputs>
+  void prepare_push(const Streams& streams, const Inputs& inputs, Outputs& outputs) {
+    streams_.clear();
+    if constexpr (std::is_same_v<Streams, Stream>) {
+      streams_.push_back(streams.get());
+    } else {
+      for (const auto& stream : streams) streams_.push_back(handle_of(stream));
+    }
+    prepare(rnnx_session_push_sizes, streams_.size(), inputs, outputs);
+  }
+
+  static rnnx_stream* handle_of(const Stream& stream) { return stream.get(); }
+  static rnnx_stream* handle_of(const Stream* stream) { return stream ? stream->get() : nullptr; }
+
+  // Fills in the C tensors of a call, and makes room for its outputs.
+  template <typename Inputs>
+  void prepare(decltype(rnnx_session_output_sizes)* sizes, size_t rows, const Inputs& inputs,
+               Outputs& outputs) {
     inputs_.clear();
     for (const Input& input : inputs) {
       if (input.tensor_.offsets && input.offset_count_ - 1 != rows) {
@@ -152,27 +241,14 @@ class Session {
     for (size_t i = 0; i < info_->output_count; ++i) {
       outputs_.push_back({info_->outputs[i]->name, 0, nullptr, 0, nullptr});
     }
-    const auto count = static_cast<int64_t>(rows);
-    detail::check(rnnx_session_output_sizes(get(), count, inputs_.data(), inputs_.size(),
-                                            outputs_.data(), outputs_.size()));
+    detail::check(sizes(get(), static_cast<int64_t>(rows), inputs_.data(), inputs_.size(),
+                        outputs_.data(), outputs_.size()));
     outputs.all_.resize(outputs_.size());
     for (size_t i = 0; i < outputs_.size(); ++i) {
       make_room(outputs.all_[i], outputs_[i], info_->outputs[i]->time_axis ? rows + 1 : 0);
     }
-    detail::check(rnnx_session_run(get(), count, inputs_.data(), inputs_.size(), outputs_.data(),
-                                   outputs_.size()));
   }
 
-  template <typename Inputs = std::initializer_list<Input>>
-  Outputs run(size_t rows, const Inputs& inputs) {
-    Outputs outputs;
-    run(rows, inputs, outputs);
-    return outputs;
-  }
-
-  rnnx_session* get() const noexcept { return handle_.get(); }
-
- private:
   static void make_room(Output& output, rnnx_output& tensor, size_t offsets) {
     output.name_ = tensor.name;
     output.dtype_ = tensor.dtype;
@@ -188,7 +264,12 @@ class Session {
   std::unique_ptr<rnnx_session, void (*)(rnnx_session*)> handle_{nullptr, rnnx_session_free};
   std::vector<rnnx_input> inputs_;
   std::vector<rnnx_output> outputs_;
+  std::vector<rnnx_stream*> streams_;
 };
 
-}  // namespace v1
+}  // namespace v2
+
+// The version changes with the classes' layout, so that old and new object files can be linked.
+namespace v1 = v2;
+
 }  // namespace rnnx
