@@ -29,6 +29,8 @@ class Tensor(ctypes.Structure):
 
 
 class Options(ctypes.Structure):
+    """Mirrors the leading fields of `rnnx_options`, which are all that Python sets."""
+
     _fields_ = (
         ("struct_size", c_size_t),
         ("engine", c_char_p),
@@ -63,6 +65,10 @@ _SIGNATURES = {
     "rnnx_session_free": (None, (c_void_p,)),
     "rnnx_session_run": (c_int32, _BATCH),
     "rnnx_session_enqueue": (c_int32, (*_BATCH, c_int64, c_void_p)),
+    "rnnx_stream_create": (c_int32, (c_void_p, POINTER(c_void_p))),
+    "rnnx_stream_free": (None, (c_void_p,)),
+    "rnnx_stream_save": (c_int32, (c_void_p, c_void_p, c_size_t)),
+    "rnnx_stream_restore": (c_int32, (c_void_p, c_void_p, c_size_t)),
     "rnnx_session_wait": (c_int32, (c_void_p,)),
 }
 

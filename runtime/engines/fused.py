@@ -5,7 +5,7 @@ import ctypes
 import json
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,16 +62,17 @@ class FusedEngine(Engine):
         network, library = manifest.fused_network, native.library()
         if opened := bundle.native_handle:
             create = library.rnnx_model_create_from_bundle
-            self._model = native.Handle(create, library.rnnx_model_free, opened.pointer, options)
+            self.model = native.Handle(create, library.rnnx_model_free, opened.pointer, options)
         else:
             weights = bundle.tensors(WEIGHTS)
-            self._model = create_model(network, manifest.precision, weights, options)
-        self.target = model_target(self._model)
+            self.model = create_model(network, manifest.precision, weights, options)
+        self.target = model_target(self.model)
         self._idle: list[Session] = []
 
-    def run(self, batch: Batch) -> Outputs:
+    def run(self, batch: Batch, streams: bytes | None = None) -> Outputs:
+        """If `streams` has the address of a native stream for each row, this is a push."""
         session = self._take()  # `session()` costs a microsecond, which matters at batch size 1.
-        outputs = session.run(batch)
+        outputs = session.run(batch, streams)
         self._idle.append(session)
         return outputs
 
@@ -85,7 +86,13 @@ class FusedEngine(Engine):
         try:  # pop and append are atomic, so callers need no lock.
             return self._idle.pop()
         except IndexError:
-            return Session(self._model, self.manifest)
+            return Session(self.model, self.manifest)
+
+
+class _Call(NamedTuple):
+    tensors: tuple[Any, ...]  # The arguments that pass the input and the outputs.
+    # Each output's name, whether it is per step, the shape of its items, and its struct.
+    slots: list[tuple[str, bool, tuple[int, ...], native.Tensor]]
 
 
 class Session:
@@ -94,40 +101,35 @@ class Session:
     def __init__(self, model: native.Handle, manifest: Manifest) -> None:
         library = native.library()
         # Indexing gives the function without `argtypes`, whose conversions cost a microsecond.
-        self._run = library["rnnx_session_run"]
+        self._run, self._push = library["rnnx_session_run"], library["rnnx_session_push"]
         self._rows = ctypes.c_int64()
         self._handle = native.Handle(
             library.rnnx_session_create, library.rnnx_session_free, model.pointer
         )
-        self._name = manifest.sequence.name
-        self._specs = [manifest.sequence, *manifest.outputs]
+        self._manifest, self._name = manifest, manifest.sequence.name
         self._inputs = _structs([manifest.sequence])
         self._input = self._inputs[0]
-        self._outputs = _structs(manifest.outputs)
-        self._arguments = (
-            *(self._handle.pointer, self._rows),
-            *(self._inputs, ctypes.c_size_t(len(self._inputs))),
-            *(self._outputs, ctypes.c_size_t(len(self._outputs))),
-        )
-        self._slots = [
-            (spec.name, spec.role == "step", spec.item_shape, struct)
-            for spec, struct in zip(manifest.outputs, self._outputs, strict=True)
-        ]
+        self._leading = self._handle.pointer, self._rows
+        self._calls: dict[tuple[str, ...] | None, _Call] = {}  # For each choice of outputs.
 
-    def run(self, batch: Batch) -> Outputs:
+    def run(self, batch: Batch, streams: bytes | None = None) -> Outputs:
         steps: Any = batch.tensors[self._name]
         values, offsets = steps.values, steps.offsets
         rows = self._rows.value = len(offsets) - 1
         self._input.values = native.address(values)
         self._input.size = values.size
         self._input.offsets = native.address(offsets)
+        tensors, slots = self._calls.get(batch.wanted) or self._plan(batch.wanted)
         outputs: Outputs = {}
-        for name, per_step, shape, struct in self._slots:
+        for name, per_step, shape, struct in slots:
             out = np.empty((len(values) if per_step else rows, *shape), np.float32)
             struct.values = native.address(out)
             struct.size = out.size
             outputs[name] = Ragged(out, offsets) if per_step else out
-        native.check(self._run(*self._arguments))
+        if streams is None:
+            native.check(self._run(*self._leading, *tensors))
+        else:
+            native.check(self._push(*self._leading, streams, *tensors))
         return outputs
 
     def enqueue(self, addresses: Sequence[int], lengths: Array, padded: int, stream: int) -> None:
@@ -138,14 +140,27 @@ class Session:
         offsets = np.concatenate([[0], np.cumsum(lengths)], dtype=np.int64)
         rows = self._rows.value = len(lengths)
         self._input.offsets = native.address(offsets)
-        structs = [self._input, *self._outputs]
-        for spec, struct, address in zip(self._specs, structs, addresses, strict=True):
+        tensors, slots = self._calls.get(None) or self._plan(None)
+        specs = [self._manifest.sequence, *self._manifest.outputs]
+        structs = [self._input, *(struct for *_, struct in slots)]
+        for spec, struct, address in zip(specs, structs, addresses, strict=True):
             items = (rows * padded or int(offsets[-1])) if spec.role == "step" else rows
             struct.values, struct.size = address, items * math.prod(spec.item_shape)
-        native.check(native.library().rnnx_session_enqueue(*self._arguments, padded, stream))
+        enqueue = native.library().rnnx_session_enqueue
+        native.check(enqueue(*self._leading, *tensors, padded, stream))
 
     def wait(self) -> None:
         native.check(native.library().rnnx_session_wait(self._handle.pointer))
+
+    def _plan(self, wanted: tuple[str, ...] | None) -> _Call:
+        specs = self._manifest.chosen_outputs(wanted)
+        structs = _structs(specs)
+        slots = [
+            (spec.name, spec.role == "step", spec.item_shape, struct)
+            for spec, struct in zip(specs, structs, strict=True)
+        ]
+        tensors = self._inputs, ctypes.c_size_t(1), structs, ctypes.c_size_t(len(specs))
+        return self._calls.setdefault(wanted, _Call(tensors, slots))
 
 
 def _structs(specs: list[TensorSpec]) -> ctypes.Array[native.Tensor]:
