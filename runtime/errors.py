@@ -1,5 +1,7 @@
 """The errors that rnnx raises."""
 
+CLOSED = "the model is closed; load it again"
+
 
 class Error(Exception):
     """The base of every rnnx error."""

@@ -9,14 +9,15 @@ import numpy as np
 from rnnx.runtime.bundle.reader import Bundle
 from rnnx.runtime.engines import ENGINES, open_engine
 from rnnx.runtime.engines.base import ArrayEngine, Engine, Options, Run
-from rnnx.runtime.errors import EngineError, InputError
+from rnnx.runtime.errors import CLOSED, EngineError
 from rnnx.runtime.inputs.direct import DirectInputs
+from rnnx.runtime.inputs.names import named_inputs
 from rnnx.runtime.inputs.padded import Restore, from_padded, run_padded_to
 from rnnx.runtime.inputs.ragged import Array, Batch, Outputs, Ragged
 from rnnx.runtime.inputs.rows import batch_from_rows, from_rows
+from rnnx.runtime.streams.opening import LazyStreams
+from rnnx.runtime.streams.stream import Streams
 from rnnx.runtime.text.predictor import Prediction, Predictor, Text
-
-CLOSED = "the model is closed; load it again"
 
 Format = Callable[[Outputs], dict[str, Any]]
 
@@ -36,8 +37,7 @@ class Executor:
         self._sequence_name = manifest.sequence.name
         self._has_one_input = len(manifest.data_inputs) == 1 and bool(manifest.axes)
         self._pad_to = manifest.padding.pad_to
-        self._input_names = {spec.name for spec in manifest.inputs}
-        self._output_names = tuple(spec.name for spec in manifest.outputs)
+        self._streams = LazyStreams(bundle, engine_name, options)
         self._trimmed = [spec for spec in manifest.outputs if spec.trimmed]
         as_is = isinstance(self.engine, ArrayEngine) and not manifest.built_in
         self._direct = DirectInputs(manifest) if as_is and len(manifest.axes) < 2 else None
@@ -48,7 +48,7 @@ class Executor:
         """Validates the arguments of `Model.run`. `Format` gives the outputs in the same form."""
         if self._has_one_input and type(rows) is list and not inputs and outputs is None:
             return Batch({self._sequence_name: from_rows(self.manifest, rows)}), self.format_rows
-        inputs, wanted = self.named_inputs(rows, inputs, outputs)
+        inputs, wanted = named_inputs(self.manifest, rows, inputs, outputs)
         batch = batch_from_rows(self.manifest, inputs)
         flat = Ragged in map(type, inputs.values())
         if wanted is None and not flat:
@@ -59,33 +59,6 @@ class Executor:
     def check_rows(self, rows: Any, inputs: dict[str, Any]) -> Batch:
         """Works as `check_call` does, for a caller that wants every output."""
         return self.check_call(rows, inputs)[0]
-
-    def named_inputs(
-        self, first: Any, inputs: dict[str, Any], outputs: Any
-    ) -> tuple[dict[str, Any], tuple[str, ...] | None]:
-        """Returns a call's inputs by name, and the names of the outputs that it chose."""
-        if first is not None:
-            given = first if isinstance(first, Mapping) else {self._sequence_name: first}
-            if inputs and (twice := [name for name in given if name in inputs]):
-                raise InputError(f"the input {twice[0]} is given twice; leave one out")
-            inputs = {**given, **inputs}
-        for name, fixed in self.manifest.constants.items():
-            if name in inputs and not np.array_equal(np.ravel(inputs.pop(name)), [fixed]):
-                raise InputError(
-                    f"{name} was fixed at {fixed} when the bundle was exported; "
-                    "leave it out, or export again with an example that has the other value"
-                )
-        if outputs is None:
-            return inputs, None
-        if "outputs" in self._input_names and "outputs" not in inputs:
-            return {**inputs, "outputs": outputs}, None
-        names = self._output_names
-        chosen = [outputs] if isinstance(outputs, str) or not np.iterable(outputs) else [*outputs]
-        unknown = [name for name in chosen if not isinstance(name, str) or name not in names]
-        if unknown or not chosen:
-            cause = f"there is no output {unknown[0]!r:.40}" if unknown else "outputs is empty"
-            raise InputError(f"{cause}; choose from {', '.join(names)}")
-        return inputs, tuple(name for name in names if name in chosen)
 
     def check_padded(self, inputs: Mapping[str, Any]) -> tuple[Batch, Restore]:
         """Validates the arguments of `Model.run_padded`. `Restore` pads the outputs to match."""
@@ -144,6 +117,10 @@ class Executor:
                 formatted[spec.name] = out
         return formatted
 
+    def streams(self) -> Streams:
+        """Returns the interface to the model's streams. The first call opens and checks them."""
+        return self._streams.get(self.engine)
+
     def paths(self) -> list[Run]:
         """Returns a version of `run` for each of the engine's code paths."""
         assert self.engine is not None
@@ -151,5 +128,6 @@ class Executor:
 
     def close(self) -> None:
         engine, self.engine = self.engine, None
+        self._streams.close()
         if engine is not None:
             engine.close()

@@ -6,9 +6,11 @@ from typing import Any, Self
 from rnnx.runtime.bundle.reader import Bundle
 from rnnx.runtime.engines.base import Options
 from rnnx.runtime.engines.gpu.device_inputs import DeviceEngine, run_device_inputs
-from rnnx.runtime.errors import EngineError
-from rnnx.runtime.executor import CLOSED, Executor
+from rnnx.runtime.errors import CLOSED, EngineError
+from rnnx.runtime.executor import Executor
+from rnnx.runtime.inputs.names import named_inputs
 from rnnx.runtime.inputs.values import is_on_gpu
+from rnnx.runtime.streams.stream import Stream
 from rnnx.runtime.text.predictor import Prediction, Text
 
 
@@ -57,12 +59,32 @@ class Model:
         and then leaves the outputs there.
         """
         executor = self.executor
-        inputs, wanted = executor.named_inputs(arrays, inputs, outputs)
+        inputs, wanted = named_inputs(executor.manifest, arrays, inputs, outputs)
         engine = executor.engine
         if isinstance(engine, DeviceEngine) and any(map(is_on_gpu, inputs.values())):
             results = run_device_inputs(engine, inputs, executor.run_padded)
             return {name: results[name] for name in wanted or results}
         return executor.run_padded(inputs, wanted)
+
+    def stream(self, *, state: Mapping[str, Any] | None = None) -> Stream:
+        """Opens a sequence that arrives in chunks, at its start or from a saved `Stream.state`."""
+        return self.executor.streams().open(state)
+
+    def push(
+        self,
+        streams: Iterable[Stream],
+        chunks: Any = None,
+        /,
+        *,
+        outputs: Any = None,
+        **inputs: Any,
+    ) -> list[dict[str, Any]]:
+        """Pushes a chunk to each stream, in one batch, and returns what each `Stream.push` would.
+
+        The chunks may differ in length. They are a list, or any other form of the rows of `run`.
+        After an error, every stream is as it was.
+        """
+        return self.executor.streams().push(streams, chunks, inputs, outputs)
 
     def predict(self, texts: Iterable[Text], *, attention: bool = False) -> list[Prediction]:
         """Labels texts. A classifier returns `label`, `probability` and `probabilities` for each.

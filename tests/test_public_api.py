@@ -20,7 +20,7 @@ def python(code):
         (
             rnnx,
             "Batcher BundleError DeadlineError EngineError Error InputError Model "
-            "OverloadError Ragged load",
+            "OverloadError Ragged Stream load",
         ),
         (rnnx.export, "ParityError export_model scan"),
         (rnnx.models, "AttBiLSTM Attention BiGRU Rnn load_model"),
@@ -73,8 +73,15 @@ def test_the_library_exports_only_the_c_interface():
         "rnnx_session_enqueue",
         "rnnx_session_free",
         "rnnx_session_output_sizes",
+        "rnnx_session_push",
+        "rnnx_session_push_sizes",
         "rnnx_session_run",
         "rnnx_session_wait",
+        "rnnx_stream_create",
+        "rnnx_stream_free",
+        "rnnx_stream_reset",
+        "rnnx_stream_restore",
+        "rnnx_stream_save",
         "rnnx_version",
     ]
 

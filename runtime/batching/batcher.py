@@ -10,8 +10,9 @@ from rnnx.runtime.batching.scheduler import Finish, Scheduler
 from rnnx.runtime.engines import GPU_ENGINES
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.executor import Format
-from rnnx.runtime.inputs.ragged import Batch, Ragged, Tensors
+from rnnx.runtime.inputs.ragged import Batch, Outputs, Ragged, Tensors
 from rnnx.runtime.model import Model
+from rnnx.runtime.streams.stream import Stream
 from rnnx.runtime.text.predictor import Prediction, Text
 
 _T = TypeVar("_T")
@@ -77,6 +78,37 @@ class Batcher:
         batch.tensors = _copy(batch.tensors)
         return self.scheduler.submit(batch, finish, _seconds(timeout))
 
+    def push(
+        self,
+        streams: Any,
+        chunks: Any = None,
+        /,
+        *,
+        timeout: float | None = None,
+        outputs: Any = None,
+        **inputs: Any,
+    ) -> Any:
+        """Works as `Stream.push` does for a stream, and as `Model.push` does for a list of them.
+
+        A stream's pushes run in the order in which they arrive. One that times out has not run.
+        """
+        batch, finish = self._checked_push(streams, chunks, inputs, outputs)
+        return self.scheduler.run(batch, finish, _seconds(timeout)) if batch else []
+
+    async def push_async(
+        self,
+        streams: Any,
+        chunks: Any = None,
+        /,
+        *,
+        timeout: float | None = None,
+        outputs: Any = None,
+        **inputs: Any,
+    ) -> Any:
+        """Works as `push` does, in a coroutine. Cancelling it is too late once it has begun."""
+        batch, finish = self._checked_push(streams, chunks, inputs, outputs)
+        return await self._await(batch, finish, _seconds(timeout)) if batch else []
+
     def predict(
         self, texts: Iterable[Text], *, attention: bool = False, timeout: float | None = None
     ) -> list[Prediction]:
@@ -113,6 +145,24 @@ class Batcher:
         batch, formatted = self._executor.check_call(rows, inputs, outputs)
         # A view would keep other callers' outputs alive, and expose them through its `base`.
         return batch, lambda results: formatted(_copy(results))
+
+    def _checked_push(
+        self, streams: Any, chunks: Any, inputs: dict[str, Any], outputs: Any
+    ) -> tuple[Batch | None, Finish[Any]]:
+        owner, alone = self._executor.streams(), isinstance(streams, Stream)
+        batch: Batch | None
+        if alone:
+            owner.check_stream(streams)
+            batch = owner.check(chunks, inputs, outputs)
+            batch.streams = [streams]
+        else:
+            batch = owner.check_many(streams, chunks, inputs, outputs)
+
+        def finish(results: Outputs) -> Any:
+            rows = owner.format(_copy(results), batch.wanted if batch else None)
+            return rows[0] if alone else rows
+
+        return batch, finish
 
 
 def _copy(tensors: Tensors) -> Tensors:

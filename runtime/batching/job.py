@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from time import monotonic
@@ -19,7 +20,7 @@ class Job:
 
     __slots__ = (
         *("__weakref__", "batch", "deadline", "finish", "future", "loop"),
-        *("parts", "rows", "rows_taken", "token_offsets", "tokens"),
+        *("parts", "rows", "rows_taken", "token_offsets", "tokens", "undecided"),
     )
 
     def __init__(
@@ -38,9 +39,18 @@ class Job:
         self.token_offsets: Array | None = None  # The number of tokens before each row.
         self.rows_taken = 0
         self.parts: list[Outputs] = []
+        self.undecided = threading.Lock() if batch.streams else None
+
+    def decide(self) -> bool:
+        """Returns whether the caller may run or expire this job.
+
+        A push either runs or expires, never both, so one that timed out can safely be sent again.
+        """
+        return self.undecided is None or self.undecided.acquire(blocking=False)
 
     def expire(self) -> None:
-        self.settle(DeadlineError(TIMED_OUT))
+        if self.decide():
+            self.settle(DeadlineError(TIMED_OUT))
 
     def settle(self, result: Outputs | Exception) -> None:
         """Completes the future, unless it is complete already."""

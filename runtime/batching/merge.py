@@ -16,7 +16,10 @@ def run_together(run: Run, batches: Sequence[Batch]) -> list[Outputs | Error]:
     if len(batches) < 2:
         return [result_or_error(run, batch) for batch in batches]
     # Only batches with the same key can be merged.
-    keys = [-place if b.runs_alone else b.keeps_padding for place, b in enumerate(batches, 1)]
+    keys = [
+        -place if batch.runs_alone else 2 if batch.streams else batch.keeps_padding
+        for place, batch in enumerate(batches, 1)
+    ]
     if len(set(keys)) > 1:
         groups: dict[int, list[Batch]] = {}
         for key, batch in zip(keys, batches, strict=True):
@@ -25,7 +28,10 @@ def run_together(run: Run, batches: Sequence[Batch]) -> list[Outputs | Error]:
         return [next(results[key]) for key in keys]
     parts, first = [batch.tensors for batch in batches], batches[0]
     wanted = first.wanted if all(batch.wanted == first.wanted for batch in batches) else None
-    outputs = result_or_error(lambda: run(Batch(join(parts), first.keeps_padding, False, wanted)))
+    streams = first.streams and [stream for batch in batches for stream in batch.streams]
+    outputs = result_or_error(
+        lambda: run(Batch(join(parts), first.keeps_padding, wanted=wanted, streams=streams))
+    )
     if isinstance(outputs, Error):  # Bisect, so that only the batch at fault fails.
         half = len(batches) // 2
         return run_together(run, batches[:half]) + run_together(run, batches[half:])

@@ -29,6 +29,7 @@ class Scheduler:
     """Runs requests in order of arrival. A run takes whatever has queued, and waits for no more.
 
     A request of over `max_tokens` runs in parts, and goes to the back of the queue after each.
+    A push is never split, and waits for a later run while an earlier push has one of its streams.
     """
 
     def __init__(self, executor: Executor, max_tokens: int, max_queue: int) -> None:
@@ -70,7 +71,8 @@ class Scheduler:
         try:
             return future.result(timeout)
         except TimeoutError:
-            raise DeadlineError(TIMED_OUT) from None
+            job.expire()
+            return future.result()
         finally:
             self._withdraw(job)
 
@@ -204,13 +206,19 @@ class Scheduler:
         jobs: list[Job] = []
         batches: list[Batch] = []
         late: Results = []
+        busy: set[object] = set()  # The streams of the pushes that are ahead in the queue.
+        waiting: list[Job] = []
         while queue:
             job = next(iter(queue))
+            streams = job.batch.streams
             if job.deadline <= now:
                 late.append((job, DeadlineError(TIMED_OUT)))
+            elif streams and not busy.isdisjoint(streams):
+                waiting.append(job)
+                busy.update(streams)
             elif job.tokens > room and jobs:
                 break
-            elif job.tokens > room and job.rows > 1 and not job.batch.runs_alone:
+            elif job.tokens > room and job.rows > 1 and not (job.batch.runs_alone or streams):
                 jobs.append(job)
                 batches.append(self._next_rows(job))
                 if job.rows_taken < job.rows:
@@ -218,11 +226,15 @@ class Scheduler:
                 else:
                     del queue[job]
                 break
-            else:
+            elif job.decide():
                 jobs.append(job)
                 batches.append(job.batch)
                 room -= job.tokens
+                busy.update(streams)
             del queue[job]
+        for job in reversed(waiting):
+            queue[job] = None
+            queue.move_to_end(job, last=False)
         return jobs, batches, late
 
     def _next_rows(self, job: Job) -> Batch:
@@ -242,6 +254,8 @@ class Scheduler:
     def _run(self, batch: Batch) -> Outputs:
         if self.on_run is not None:
             self.on_run(*self._size(batch))
+        if batch.streams:
+            return self._executor.streams().run(batch.streams, batch)
         return self._executor.run(batch)
 
 

@@ -1,7 +1,7 @@
 """The ragged batch that engines take, and the outputs that they return."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self, overload
@@ -87,10 +87,12 @@ class Batch:
     runs_alone: bool = False
     # The outputs that the caller wants, or None for all. An engine may skip the others.
     wanted: tuple[str, ...] | None = None
+    # For a push, the stream of which each row is the next chunk.
+    streams: Sequence[Any] = ()
 
     @property
     def rows(self) -> int:
-        return len(next(iter(self.tensors.values())))
+        return len(self.streams or next(iter(self.tensors.values()), ()))
 
 
 @functools.lru_cache(4096)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rnnx.runtime.inputs.ragged import Ragged
     from rnnx.runtime.loading import load
     from rnnx.runtime.model import Model
+    from rnnx.runtime.streams.stream import Stream
 
 __all__ = [
     "Batcher",
@@ -28,6 +29,7 @@ __all__ = [
     "Model",
     "OverloadError",
     "Ragged",
+    "Stream",
     "load",
 ]
 
@@ -36,6 +38,7 @@ _LAZY = {
     "Batcher": "batching.batcher",
     "Model": "model",
     "Ragged": "inputs.ragged",
+    "Stream": "streams.stream",
     "load": "loading",
 }
 

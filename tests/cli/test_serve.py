@@ -44,6 +44,8 @@ def test_sigterm_finishes_every_accepted_request(bundle, tmp_path, workers):
             connection.sendall(request(INFER, one_row(1)))
             assert answer_on(connection).status == 200
         assert client.metric("rnnx_requests_total", status="200") == 24
+        refused = client.call(INFER, one_row(1) | {"parameters": {"sequence_id": 1}})
+        assert (refused.status, "--workers 1" in refused.json["error"]) == (400, workers > 1)
 
         idle, unfinished, *queued = connections
         long = request(INFER, tensors(ids=np.ones((8, 300), np.int32), lengths=np.int32([300] * 8)))

@@ -54,6 +54,24 @@ class Tap:
             self._open.set()
 
 
+@contextlib.contextmanager
+def held_pushes(model):
+    """Blocks a model's merged pushes meanwhile. Yields a list that gets the streams of each run."""
+    streams, runs, released = model.executor.streams(), [], threading.Event()
+    run = streams.run
+
+    def held(chosen, batch):
+        runs.append(list(chosen))
+        assert released.wait(60)
+        return run(chosen, batch)
+
+    streams.run = held
+    try:
+        yield runs
+    finally:
+        released.set()
+
+
 def until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not condition():

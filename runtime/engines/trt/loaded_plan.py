@@ -100,11 +100,12 @@ class LoadedPlan:
         }
         # The ones make a shape of too few axes fail the comparison below, and not the indexing.
         least, _, most = ((*shape, *[1] * len(sequence.shape)) for shape in shapes[sequence.name])
-        rows, time = most[sequence.batch_axis], sequence.time_axis or 0
-        profile = Profile(rows, most[time], fixed=least[time] == most[time])
-        reaches_down = profile.fixed or least[time] <= least_steps(manifest)
+        rows, time = most[sequence.batch_axis], sequence.time_axis
+        shortest, longest = (1, 1) if time is None else (least[time], most[time])
+        profile = Profile(rows, longest, fixed=shortest == longest)
+        reaches_down = profile.fixed or shortest <= least_steps(manifest)
         for spec in manifest.inputs:
-            wanted = [spec.shape_for(1, least[time]), spec.shape_for(rows, profile.steps)]
+            wanted = [spec.shape_for(1, shortest), spec.shape_for(rows, profile.steps)]
             if not reaches_down or shapes[spec.name][::2] != wanted:
                 raise EngineError(f"its profile {index} does not fit this bundle's {spec.name}")
         return profile

@@ -14,7 +14,7 @@ import orjson
 from rnnx.runtime.batching.scheduler import Finish
 from rnnx.runtime.bundle.manifest import Manifest
 from rnnx.runtime.doctor import distributions
-from rnnx.runtime.errors import DeadlineError, InputError, OverloadError, first_line
+from rnnx.runtime.errors import DeadlineError, InputError, OverloadError, Unavailable, first_line
 from rnnx.runtime.inputs.ragged import Batch, Outputs
 from rnnx.runtime.serving.http import prometheus
 from rnnx.runtime.serving.http.body import (
@@ -30,7 +30,7 @@ from rnnx.runtime.serving.http.cancellation import Canceller
 from rnnx.runtime.serving.http.endpoint import Endpoint, Settings
 from rnnx.runtime.serving.http.page import page
 from rnnx.runtime.serving.http.replies import CLOSE, JSON, HttpError, Reply, failure, reply, success
-from rnnx.runtime.serving.kserve.codec import VERSION, Texts
+from rnnx.runtime.serving.kserve.codec import VERSION, Chunk, Texts
 from rnnx.runtime.serving.kserve.request import optional_field, parse_json, show
 from rnnx.runtime.serving.kserve.text import (
     MAX_TEXT_BYTES,
@@ -71,6 +71,8 @@ class App:
         version = next(iter(distributions().values()), "unknown")
         # The model_repository extension is not listed, since it also promises load and unload.
         extensions = ["binary_tensor_data", "model_configuration"]
+        if not settings.no_sequences:
+            extensions += ["sequence", "sequence(string_id)"]
         about = {"name": "rnnx", "version": version, "extensions": extensions}
         # The health probes and the demo page, which holds no data, need no API key.
         self._public: dict[str, Callable[[], Reply]] = {
@@ -179,6 +181,8 @@ class App:
         else:
             decoded = await self._compute(False, decode, body, json_length)
         del body
+        if isinstance(decoded, Chunk):
+            return await self._push(endpoint, decoded, receive, reservation)
         if isinstance(decoded, Texts):
             if size > MAX_TEXT_BYTES:
                 raise too_large(MAX_TEXT_BYTES)
@@ -189,6 +193,26 @@ class App:
             reservation.grow_to(size + layout.held_bytes)
         outputs = await self._run(endpoint, batch, receive, layout.timeout)
         return encode(outputs) if small else await self._compute(False, encode, outputs)
+
+    async def _push(
+        self, endpoint: Endpoint, chunk: Chunk, receive: Receive, reservation: Reservation
+    ) -> Reply:
+        """Answers a request of a sequence."""
+        if cause := self._settings.no_sequences:
+            raise InputError(f"sequence_id cannot be used: {cause}")
+        try:  # Opening them may compile an engine.
+            streams = endpoint.streams or await self._compute(False, endpoint.executor.streams)
+        except Unavailable as error:
+            raise InputError(str(error)) from error
+        endpoint.streams, size = streams, len(chunk.body)
+        decode = endpoint.codec.decode_chunk
+        layout, batch, encode = await self._compute(size <= SMALL_BYTES, decode, chunk, streams)
+        if not (small := max(size, layout.output_bytes) <= SMALL_BYTES):
+            reservation.grow_to(size + layout.held_bytes)
+        with endpoint.sequences.stream_for(chunk.place, streams) as stream:
+            batch.streams = [stream]
+            outputs = await self._run(endpoint, batch, receive, layout.timeout)
+        return await self._compute(small, encode, outputs)
 
     async def _predict(
         self, endpoint: Endpoint, headers: _Headers, receive: Receive, reservation: Reservation

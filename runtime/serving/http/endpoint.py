@@ -12,7 +12,9 @@ from rnnx.runtime.model import Model
 from rnnx.runtime.serving.http.health import Health
 from rnnx.runtime.serving.http.page import summary
 from rnnx.runtime.serving.http.prometheus import Counts, Meter
+from rnnx.runtime.serving.http.sequences import Sequences
 from rnnx.runtime.serving.kserve.codec import Codec
+from rnnx.runtime.streams.stream import Streams
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,16 @@ class Settings:
     max_body: int = 16 << 20
     timeout: float = 30.0
     api_key: str | None = field(default=None, repr=False)
+    max_streams: int = 4096
+    stream_timeout: float = 60.0
+    no_sequences: str = ""  # Why sequences are refused, if several processes share the requests.
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             raise InputError("the API key must be one or more ASCII letters, digits or signs")
-        if not 0 < self.timeout < math.inf:
-            raise InputError(f"timeout must be a positive number of seconds, not {self.timeout}")
+        for name, seconds in ("timeout", self.timeout), ("stream-timeout", self.stream_timeout):
+            if not 0 < seconds < math.inf:
+                raise InputError(f"{name} must be a positive number of seconds, not {seconds}")
 
     @property
     def max_reply(self) -> int:
@@ -48,8 +54,12 @@ class Endpoint:
         self.batcher = Batcher(model, max_tokens=settings.max_tokens, max_queue=settings.max_queue)
         self.scheduler = self.batcher.scheduler
         self.codec = Codec(name, model.executor, settings.max_reply)
+        self.sequences = Sequences(settings.max_streams, settings.stream_timeout)
+        self.streams: Streams | None = None  # They open at the first request of a sequence.
         self.health = Health(name, self._check, settings.timeout)
-        self.meter = Meter(name, self.scheduler, self.health, counts or Counts.new())
+        self.meter = Meter(
+            name, self.scheduler, self.sequences, self.health, counts or Counts.new()
+        )
         self.summary = summary(name, bundle, model.executor)
         self._references = Bundle(bundle.manifest, {REFERENCE: bundle.files[REFERENCE]})
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rnnx.runtime.bundle.reader import read_bundle
@@ -32,6 +33,9 @@ def launch(
         raise InputError(f"two bundles would both be served as {duplicate}; rename one's folder")
     if options.plan and len(paths) > 1:
         raise InputError("a plan belongs to one bundle; serve that alone, or leave --plan out")
+    if workers > 1:
+        cause = "this server's workers do not share the streams' states; start it with --workers 1"
+        settings = replace(settings, no_sequences=cause)
     bundles = dict(zip(names, map(read_bundle, paths), strict=True))
     counts = {name: Counts.new(workers) for name in names}
 

@@ -2,7 +2,7 @@
 
 import mmap
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -33,7 +33,7 @@ _BOUNDS: dict[str, Sequence[float]] = {
 _RECORD = np.dtype(
     [(name, float, len(bounds) + 2) for name, bounds in _BOUNDS.items()]
     + [(f"{route} statuses", float, _STATUSES) for route in _ROUTES]
-    + [("depth", float, 1), ("broken", float, 1)]
+    + [("depth", float, 1), ("streams", float, 1), ("broken", float, 1)]
 )
 
 
@@ -60,9 +60,11 @@ class Counts(NamedTuple):
 class Meter:
     """Records one model's requests and runs in this worker's counters."""
 
-    def __init__(self, name: str, scheduler: Scheduler, health: Health, counts: Counts) -> None:
+    def __init__(
+        self, name: str, scheduler: Scheduler, sequences: Sized, health: Health, counts: Counts
+    ) -> None:
         self.name, self.counts = name, counts
-        self._scheduler, self._health = scheduler, health
+        self._scheduler, self._sequences, self._health = scheduler, sequences, health
         self._statuses = {route: counts.own(f"{route} statuses") for route in _ROUTES}
         self._histograms = {key: (bounds, counts.own(key)) for key, bounds in _BOUNDS.items()}
         scheduler.on_run = self._record_run
@@ -74,6 +76,7 @@ class Meter:
 
     def read_gauges(self) -> None:
         self.counts.own("depth")[0] = len(self._scheduler)
+        self.counts.own("streams")[0] = len(self._sequences)
         self.counts.own("broken")[0] = self._health.fault is not None
 
     def _record_run(self, rows: int, tokens: int) -> None:
@@ -106,6 +109,7 @@ class Metrics:
             "rnnx_request_duration_seconds", "The latency of requests that succeed.", labels=route
         )
         depth = GaugeMetricFamily("rnnx_queue_depth", "Requests that wait.", labels=model)
+        streams = GaugeMetricFamily("rnnx_open_streams", "Open sequences.", labels=model)
         rows = HistogramMetricFamily("rnnx_batch_size", "Rows in a run.", labels=model)
         tokens = HistogramMetricFamily("rnnx_batch_tokens", "Steps in a run.", labels=model)
         ready = GaugeMetricFamily("rnnx_ready", "0 while an engine is broken.", labels=model)
@@ -120,8 +124,9 @@ class Metrics:
             _add_histogram(rows, [name], "rows", total("rows"))
             _add_histogram(tokens, [name], "tokens", total("tokens"))
             depth.add_metric([name], total("depth")[0])
+            streams.add_metric([name], total("streams")[0])
             ready.add_metric([name], not total("broken")[0])
-        yield from (requests, seconds, depth, rows, tokens, ready)
+        yield from (requests, seconds, depth, streams, rows, tokens, ready)
 
 
 def _add_histogram(

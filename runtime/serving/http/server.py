@@ -135,6 +135,7 @@ class Server(uvicorn.Server):
             for connection in connections:
                 connection.check_pace(now, self._client_timeout, idle_timeout)
             for endpoint in self.app.endpoints:  # Another worker may answer the next scrape.
+                endpoint.sequences.drop_idle()
                 endpoint.meter.read_gauges()
 
 

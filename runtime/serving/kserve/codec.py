@@ -7,17 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from rnnx.runtime.bundle.manifest import TensorSpec
+from rnnx.runtime.bundle.manifest import Manifest, TensorSpec
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.executor import Executor
-from rnnx.runtime.inputs.padded import Restore
+from rnnx.runtime.inputs.padded import Restore, from_padded
 from rnnx.runtime.inputs.ragged import Array, Batch, Outputs
+from rnnx.runtime.inputs.rows import EMPTY
 from rnnx.runtime.serving.http.replies import JSON, HttpError, Reply
 from rnnx.runtime.serving.kserve import request
 from rnnx.runtime.serving.kserve.request import DATATYPES, Layout
+from rnnx.runtime.serving.kserve.sequence import Place, take_place
 from rnnx.runtime.serving.kserve.single_row import IdRowReader, id_row_reader
 from rnnx.runtime.serving.kserve.text import in_groups, pad_outputs, read_texts, rows_from
 from rnnx.runtime.serving.kserve.unpad import Unpadder
+from rnnx.runtime.streams.stream import Streams
 
 VERSION = "1"  # A bundle never changes, so every model has just this version.
 
@@ -51,6 +54,21 @@ class Texts(NamedTuple):
     texts: list[str]
     template: Template
     fields: dict[str, Any]  # The fields that the reply repeats.
+
+
+class Chunk(NamedTuple):
+    """A request of a sequence, which `Codec.decode_chunk` finishes decoding."""
+
+    place: Place
+    request: "_Parsed"
+    body: bytes
+    end: int  # The length of the JSON that opens the body.
+
+
+class _Parsed(NamedTuple):
+    json: dict[str, Any]  # The request without its id, its data and its place in a sequence.
+    fields: dict[str, Any]  # The fields that the reply repeats.
+    lists: list[Any]  # The data of each input that is not binary.
 
 
 class Codec:
@@ -89,19 +107,22 @@ class Codec:
             for kind in ("input", "output")
         }
 
-    def decode(self, body: bytes, json_length: bytes | None) -> Decoded | Texts:
+    def decode(self, body: bytes, json_length: bytes | None) -> Decoded | Texts | Chunk:
         """Decodes a body. `json_length` is its Inference-Header-Content-Length header."""
         end = len(body) if json_length is None else _json_length(json_length, len(body))
-        text, request_id = body[:end], None
+        text = body[:end]
+        fields: dict[str, Any] = {}
         lists: list[Any] = []
         if json_length is None or (template := self._by_raw_json.get(text)) is None:
-            template, request_id, lists = self._parse(text)
-        layout, fields = template.layout, {} if request_id is None else {"id": request_id}
+            json, fields, lists = parsed = self._parse(text)
+            if place := take_place(json):
+                return Chunk(place, parsed, body, end)
+            template = self._template(json, None)
+            if not fields and not lists:
+                _cache(self._by_raw_json, text, template)
+        layout = template.layout
         if layout.binary_bytes != len(body) - end:
-            raise InputError(
-                f"the inputs' binary_data_size add up to {layout.binary_bytes} bytes, but "
-                f"{len(body) - end} follow the JSON; check them and Inference-Header-Content-Length"
-            )
+            raise _wrong_binary_size(layout, len(body) - end)
         if layout.is_text:
             return Texts(read_texts(layout.inputs[0], lists, body[end:]), template, fields)
         batch = None
@@ -110,6 +131,18 @@ class Codec:
             batch = reader.from_lists(lists) if lists else reader.from_bytes(body, end)
         if batch is None:
             batch, restore = self._unpad(self._arrays(layout, lists, body, end))
+        return layout, batch, lambda outputs: self._encode(template, fields, restore(outputs))
+
+    def decode_chunk(self, chunk: Chunk, streams: Streams) -> Decoded:
+        _, (json, fields, lists), body, end = chunk
+        template = self._template(json, streams.manifest)
+        layout = template.layout
+        if layout.binary_bytes != len(body) - end:
+            raise _wrong_binary_size(layout, len(body) - end)
+        batch, restore = from_padded(streams.manifest, self._arrays(layout, lists, body, end))
+        if batch.tensors and not batch.rows:  # A mask hides every step.
+            raise InputError(EMPTY)
+        streams.check_frames(batch)
         return layout, batch, lambda outputs: self._encode(template, fields, restore(outputs))
 
     def tokenize(self, decoded: Texts) -> Decoded:
@@ -192,8 +225,7 @@ class Codec:
         reply = {"model_name": self._name, "model_version": VERSION, "outputs": entries, **fields}
         return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
 
-    def _parse(self, text: bytes) -> tuple[Template, str | None, list[Any]]:
-        """Returns the request's template, its id, and the data of each input that is not binary."""
+    def _parse(self, text: bytes) -> _Parsed:
         limit = _MAX_JSON_PARTS
         if len(text) > limit and sum(map(text.count, (b"[", b"{", b'"'))) > limit:
             raise HttpError(
@@ -211,18 +243,29 @@ class Codec:
             if type(entry) is dict and (data := entry.get("data")) is not None:
                 lists.append(data)
                 entry["data"] = True
+        return _Parsed(fields, {} if request_id is None else {"id": request_id}, lists)
+
+    def _template(self, json: dict[str, Any], of_chunks: Manifest | None) -> Template:
+        """Validates a request, or finds one like it. A chunk has the streams' own manifest."""
         try:
-            key = orjson.dumps(fields)
+            key = orjson.dumps([json] if of_chunks else json)
         except orjson.JSONEncodeError:
             raise InputError("the JSON is nested too deeply") from None
         if (template := self._by_fields.get(key)) is None:
-            layout = request.check_layout(manifest, fields)
-            fits = layout.output_bytes <= self._max_reply
-            template = Template(layout, id_row_reader(manifest, layout) if fits else None, {})
+            layout = request.check_layout(of_chunks or self._manifest, json, bool(of_chunks))
+            plain = not of_chunks and layout.output_bytes <= self._max_reply
+            template = Template(
+                layout, id_row_reader(self._manifest, layout) if plain else None, {}
+            )
             _cache(self._by_fields, key, template)
-        if request_id is None and not lists:
-            _cache(self._by_raw_json, text, template)
-        return template, request_id, lists
+        return template
+
+
+def _wrong_binary_size(layout: Layout, size: int) -> InputError:
+    return InputError(
+        f"the inputs' binary_data_size add up to {layout.binary_bytes} bytes, but "
+        f"{size} follow the JSON; check them and Inference-Header-Content-Length"
+    )
 
 
 def _cache(cache: dict[bytes, Template], key: bytes, template: Template) -> None:

@@ -38,7 +38,7 @@ _JSON_TYPES: dict[str, set[type]] = {  # By dtype kind.
     "U": {str},
 }
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
-_UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
+_UNSUPPORTED = ("classification", "shared_memory_region")
 
 show = reprlib.repr  # Shortens a client's value so that an error can quote it.
 
@@ -88,14 +88,22 @@ def optional_field(parent: dict[str, Any], key: str, kind: type, default: Any = 
     return value
 
 
-def check_layout(manifest: Manifest, fields: dict[str, Any]) -> Layout:
+def check_layout(manifest: Manifest, fields: dict[str, Any], is_chunk: bool = False) -> Layout:
+    """`is_chunk` is for a request of a sequence, which has one row and may leave its length out."""
     parameters = _parameters(fields, "the request")
     entries = fields["inputs"]
     if is_text := any(type(each) is dict and each.get("datatype") == _TEXT for each in entries):
+        if is_chunk:
+            raise InputError("a sequence takes tensors, not texts; send the token ids")
         inputs, binary_bytes = _check_text_input(entries)
         size = 0
     else:
-        inputs, binary_bytes, sizes = _check_inputs(manifest.inputs, entries)
+        inputs, binary_bytes, sizes = _check_inputs(manifest.inputs, entries, is_chunk)
+        if is_chunk and sizes.setdefault("batch", 1) != 1:
+            raise InputError(
+                f"a request of a sequence has one row, not {sizes['batch']}; "
+                "send each row with a sequence_id of its own"
+            )
         size = output_bytes(manifest, sizes["batch"], sizes)
     binary = optional_field(parameters, "binary_data_output", bool, False)
     requested = {}
@@ -139,7 +147,7 @@ def _binary_size(entry: dict[str, Any], name: str) -> int | None:
 
 
 def _check_inputs(
-    specs: list[TensorSpec], entries: list[Any]
+    specs: list[TensorSpec], entries: list[Any], is_chunk: bool
 ) -> tuple[list[Input], int, dict[str, int]]:
     """Returns the inputs, the total bytes of the binary ones, and each dynamic axis's size."""
     inputs: dict[str, Input] = {}
@@ -164,7 +172,8 @@ def _check_inputs(
                     f"of {datatype} takes {math.prod(shape) * dtype.itemsize}"
                 )
             end += size
-    if missing := [spec.name for spec in specs if spec.name not in inputs]:
+    needed = (spec.name for spec in specs if not (is_chunk and spec.derived))
+    if missing := [name for name in needed if name not in inputs]:
         raise InputError(f"input {missing[0]} is missing; the model takes {list_names(specs)}")
     return list(inputs.values()), end, sizes
 

@@ -35,9 +35,9 @@ def deployment(
     # Ray's default of 5 requests a replica would leave little to batch.
     defaults = {"name": name, "max_ongoing_requests": 128, "health_check_period_s": 2}
     made = serve.deployment(_Replica).options(**defaults | options, ray_actor_options=resources)
-    application: serve.Application = made.bind(
-        name, source, engine, threads, Settings(api_key=api_key)
-    )
+    cause = "Ray's replicas do not share the streams' states; use `rnnx serve --workers 1`"
+    settings = Settings(api_key=api_key, no_sequences=cause)
+    application: serve.Application = made.bind(name, source, engine, threads, settings)
     return application
 
 

@@ -6,9 +6,15 @@ import click
 from rnnx.cli import options
 
 if TYPE_CHECKING:
-    from rnnx.runtime.bundle.manifest import Network, TensorSpec
+    from rnnx.runtime.bundle.manifest import Manifest, Network, TensorSpec
 
 _LEAKS = "changes the result, so only rows of equal length are batched together"
+_OBSTACLES = {
+    "fused": ("not for", "cpu and cuda, the fused engines: "),
+    "kernels": ("not our kernel", ""),
+    "batch": ("batching", "it runs a row at a time: "),
+    "stream": ("streams", "no: "),
+}
 
 
 @click.command("inspect")
@@ -20,21 +26,28 @@ def command(bundle: Path) -> None:
     from rnnx.runtime.terminal.table import format_table
 
     manifest = read_bundle(bundle).manifest
-    limits, padding = manifest.limits, manifest.padding
+    padding = manifest.padding
     rows = [("model", f"{manifest.model}, {manifest.precision}"), ("weights", manifest.weights)]
     if manifest.network is not None:
         rows.append(("network", _stages(manifest.network)))
-    for engine, why in manifest.obstacles.items():
-        engines = "cpu and cuda, the fused engines" if engine == "fused" else engine
-        rows.append(("not for", f"{engines}: {why}"))
+    if kernels := manifest.kernels:
+        rows += [
+            ("our kernel", f"{layer}, in {kernels['arithmetic']}") for layer in kernels["layers"]
+        ]
+    for key, why in manifest.obstacles.items():
+        title, opening = _OBSTACLES.get(key, ("not for", f"{key}: "))
+        rows.append((title, opening + why))
+    if stream := manifest.stream:
+        frames = f", in frames of {stream.frame} steps" if stream.frame > 1 else ""
+        rows.append(("streams", f"yes{frames}; the state is {', '.join(stream.states) or 'empty'}"))
     rows += [("input", _tensor(spec)) for spec in manifest.inputs]
+    rows += [("fixed input", f"{name} = {value}") for name, value in manifest.constants.items()]
     rows += [("output", _tensor(spec)) for spec in manifest.outputs]
     effect = "has no effect" if padding.ignored else _LEAKS
-    lengths = (
-        f"{limits.min_length} to {limits.max_length}"
-        if limits.min_length > 1
-        else limits.max_length
-    )
+    if not padding.ignored and kernels and kernels["lengths"]:
+        effect = "changes the result, but `run` on ort batches any lengths and keeps it out"
+    if padding.pad_to:
+        effect = f"every row is padded to {padding.pad_to} steps"
     errors = [
         row["error"]
         for row in manifest.parity
@@ -42,8 +55,8 @@ def command(bundle: Path) -> None:
     ]
     largest = f", largest error {max(errors):.1e}" if errors else ""
     rows += [
-        ("limits", f"{lengths} steps a row, {limits.max_batch} rows a run of the graph"),
-        ("padding", f"every row is padded to {padding.pad_to} steps" if padding.pad_to else effect),
+        ("limits", _limits(manifest)),
+        *([("padding", effect)] if manifest.axes else []),
         ("labels", ", ".join(manifest.labels or ["none"])),
         ("parity", f"passed {len(manifest.parity)} checks{largest}"),
         ("checked on", evidence(manifest)),
@@ -51,6 +64,16 @@ def command(bundle: Path) -> None:
         ("made with", ", ".join(f"{tool} {version}" for tool, version in manifest.tools.items())),
     ]
     click.echo(format_table(rows))
+
+
+def _limits(manifest: "Manifest") -> str:
+    limits = manifest.limits
+    least = f"{limits.min_length} to " if limits.min_length > 1 else ""
+    steps = f"{least}{limits.max_length} steps a row" if manifest.axes else "no time axis"
+    if 0 < manifest.longest_proved < limits.max_length:
+        steps += f" (proved up to {manifest.longest_proved})"
+    rows = "one row" if limits.max_batch == 1 else f"{limits.max_batch} rows"
+    return f"{steps}, {rows} a run of the graph"
 
 
 def _stages(network: "Network") -> str:

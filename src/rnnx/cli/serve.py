@@ -27,6 +27,8 @@ _COUNT, _SECONDS = click.IntRange(1), click.FloatRange(0, 86400, min_open=True)
     default=10,
     help="Seconds for a client to send its request, or to read its reply.",
 )
+@click.option("--max-streams", type=_COUNT, default=4096, help="Open sequences for a model.")
+@click.option("--stream-timeout", type=_SECONDS, default=60, help="Seconds a sequence may idle.")
 def command(
     bundles: tuple[Path, ...],
     host: str,
@@ -42,6 +44,8 @@ def command(
     max_body: int,
     timeout: float,
     client_timeout: float,
+    max_streams: int,
+    stream_timeout: float,
 ) -> None:
     """Serve bundles over HTTP: KServe v2, text to labels, metrics, and a page to try them.
 
@@ -64,6 +68,6 @@ def command(
         threads = max(1, Options.checked().threads // workers - 1)  # HTTP keeps a core busy.
     # Click's `envvar` would treat an empty key as no key, which would leave the server open.
     key = os.environ.get("RNNX_API_KEY") if api_key is None else api_key
-    settings = Settings(max_tokens, max_queue, max_body, timeout, key)
+    settings = Settings(max_tokens, max_queue, max_body, timeout, key, max_streams, stream_timeout)
     chosen = Options.checked(threads, device, plan)
     launch(bundles, engine, chosen, settings, (host, port), client_timeout, workers)

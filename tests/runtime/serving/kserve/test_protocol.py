@@ -45,6 +45,8 @@ def test_tritonclient_reads_health_and_metadata(triton):
     assert triton.get_server_metadata()["extensions"] == [
         "binary_tensor_data",
         "model_configuration",
+        "sequence",
+        "sequence(string_id)",
     ]
     metadata = triton.get_model_metadata("m")
     assert [tuple(each.values()) for each in metadata["inputs"] + metadata["outputs"]] == [
@@ -255,7 +257,7 @@ def changed(index=0, **fields):
         (one_row(1) | {"outputs": [{"name": "y"}]}, "no output 'y'"),
         (one_row(1) | {"outputs": [{"name": "scores"}] * 2}, "twice"),
         (one_row(1) | {"parameters": {"timeout": -1}}, "microseconds"),
-        (one_row(1) | {"parameters": {"sequence_id": 4}}, "no sequence_id"),
+        (one_row(1) | {"parameters": {"sequence_id": 4}}, "cannot stream"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
