@@ -112,9 +112,10 @@ Network parse(const Json& json, const Weights& weights) {
   }
   signature.output_size = width;
   if (json.contains("quantization")) {
-    network.quantization = choice<Quantization>(
-        json, "quantization",
-        {{"plain", Quantization::plain}, {"equalized", Quantization::equalized}});
+    network.quantization = choice<Quantization>(json, "quantization",
+                                                {{"plain", Quantization::plain},
+                                                 {"equalized", Quantization::equalized},
+                                                 {"int16", Quantization::int16}});
   }
   return network;
 }

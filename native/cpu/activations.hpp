@@ -45,25 +45,26 @@ inline void powers_of_two(const Vec (&x)[N], Power (&powers)[N]) {
   RNNX_EACH (i, N) powers[i] = {Vec(Bits(rounded[i]) << 23), p[i] * f[i]};
 }
 
-// Calls use(j, 2^exponent(j)) for each vector from j to `end`.
-template <typename Fit, size_t N = kChains, typename Exponent, typename Use>
-inline void for_powers(size_t j, size_t end, Exponent exponent, Use use) {
+// For each vector from j to `end`, calls use(j, powers), where powers[k] = 2^exponent(j, k) and
+// k < K. N vectors are taken at once.
+template <typename Fit, size_t K = 1, size_t N = kChains / K>
+inline void for_powers(size_t j, size_t end, auto exponent, auto use) {
   for (; j + (N - 1) * kLanes < end; j += N * kLanes) {
-    Vec x[N];
-    Power powers[N];
-    RNNX_EACH (i, N) x[i] = exponent(j + i * kLanes);
+    Vec x[N * K];
+    Power powers[N * K];
+    RNNX_EACH (i, N * K) x[i] = exponent(j + i / K * kLanes, i % K);
     powers_of_two<Fit>(x, powers);
-    RNNX_EACH (i, N) use(j + i * kLanes, powers[i]);
+    RNNX_EACH (i, N) use(j + i * kLanes, powers + i * K);
   }
-  if constexpr (N > 1) for_powers<Fit, N - 1>(j, end, exponent, use);
+  if constexpr (N > 1) for_powers<Fit, K, N / 2>(j, end, exponent, use);
 }
 
 // Calls use(j, n, d), where n / d = tanh(x[j]). The caller may fold a factor into the division.
 template <typename Fit, typename Use>
 inline void for_tanh(const float* x, size_t begin, size_t end, Use use) {
   for_powers<Fit>(
-      begin, end, [x](size_t j) { return load(x + j) * (2 * kLog2E); },
-      [&](size_t j, Power e) { use(j, e.minus_one(), e.plus_one()); });
+      begin, end, [x](size_t j, size_t) { return load(x + j) * (2 * kLog2E); },
+      [&](size_t j, const Power* e) { use(j, e->minus_one(), e->plus_one()); });
 }
 
 }  // namespace

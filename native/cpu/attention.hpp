@@ -31,8 +31,8 @@ template <typename Fit>
     most = alpha[t] > most ? alpha[t] : most;
   }
   for_powers<Fit>(
-      0, length, [&](size_t t) { return (load(alpha + t) - most) * kLog2E; },
-      [&](size_t t, Power e) { store(alpha + t, e.value()); });
+      0, length, [&](size_t t, size_t) { return (load(alpha + t) - most) * kLog2E; },
+      [&](size_t t, const Power* e) { store(alpha + t, e->value()); });
   double total = 0;
   for (size_t t = 0; t < length; ++t) total += alpha[t];
   const float scale = float(1 / total);

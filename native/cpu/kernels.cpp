@@ -10,14 +10,9 @@ namespace rnnx::cpu {
 template <typename Fit>
 static constexpr Activations kActivations = {lstm<Fit>, gru<Fit>, reset<Fit>, attend<Fit>};
 
-const Kernels RNNX_ISA = {RNNX_NAME,
-                          kLanes,
-                          kTileVectors,
-                          kPerWord,
-                          kZero,
-                          matmul,
-                          quantized_matmul,
-                          kActivations<Exact>,
-                          kActivations<Coarse>};
+const Kernels RNNX_ISA = {RNNX_NAME,           kLanes,
+                          kTileVectors,        matmul,
+                          kIntegers<InInt8>,   kIntegers<InInt16>,
+                          kActivations<Exact>, kActivations<Coarse>};
 
 }  // namespace rnnx::cpu

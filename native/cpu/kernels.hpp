@@ -19,10 +19,11 @@ struct Panels {
   const float* bias;
   const size_t* starts;
   size_t count, depth;
-  // In int8, `weight` holds words of several integers, and `depth` counts those.
+  // The rest is for integers. Then `weight` holds words of several integers, and `depth` counts
+  // those.
   const float* scale;
-  const float* offset;       // In int8, the int32 values that cancel Kernels::zero.
-  const float* input_scale;  // In int8, what multiplies each input before it is rounded.
+  const float* offset;       // The int32 values that cancel Integers::zero.
+  const float* input_scale;  // What multiplies each input before it is rounded.
 };
 
 // out[i] = bias + rows[i] x weight, over some of the sum's terms.
@@ -39,7 +40,7 @@ struct Product {
   bool reverse = false;  // Takes the panels last to first, to start on cached ones.
   // A single row may bring what its lower sum starts from, and an upper sum that is complete.
   const float *lower = nullptr, *upper = nullptr;
-  // In int8, scratch space of depth + kExtraWords words per row. The product leaves each row's
+  // For integers, scratch space of depth + kExtraWords words per row. The product leaves each row's
   // scale in the first of them.
   float* room = nullptr;
 };
@@ -47,7 +48,7 @@ struct Product {
 constexpr size_t kExtraWords = 16;
 
 // A cell works on this many rows at once, whose gates stay in L1.
-constexpr size_t kCellRows = 4, kScratchPerUnit = 5;
+constexpr size_t kCellRows = 4;
 
 // One time step of the live rows, for some slices of the hidden units. Gates lie slice after slice,
 // and within a slice gate after gate, unpadded.
@@ -63,7 +64,7 @@ struct Step {
   size_t slices;
   const float* recurrent;   // Each row's recurrent gates.
   size_t recurrent_stride;  // The distance between their rows.
-  float* scratch;           // Room for kCellRows * kScratchPerUnit states.
+  float* scratch;           // Room for kCellRows states.
   const float* previous;
   float* h;
   float* c;  // An LSTM's cell states, or more scratch space for a GRU.
@@ -85,15 +86,25 @@ struct Activations {
                  float* pooled);
 };
 
+// In int8, a row's largest magnitude becomes this, and so does that of each column of weights.
+constexpr float kInt8Largest = 127;
+// In int16 their Euclidean norms become these, whose product bounds a sum, by the Cauchy-Schwarz
+// inequality. It stays below 2^31 even if all of kDeepest terms are rounded up.
+constexpr float kInt16InputNorm = 32500, kInt16WeightNorm = 65000;
+constexpr size_t kDeepest = 1 << 16;
+
+struct Integers {
+  size_t per_word;  // The number of weights in a 32-bit word.
+  int zero;         // The integer that represents an activation of zero.
+  void (*matmul)(const Panels& panels, const Product& product);
+};
+
 struct Kernels {
   const char* name;
   size_t lanes, panel_vectors;
-  size_t per_word;  // In int8, the number of weights in a 32-bit word.
-  int zero;         // In int8, the integer that represents an activation of zero.
-
   void (*matmul)(const Panels& panels, const Product& product);
-  void (*quantized_matmul)(const Panels& panels, const Product& product);
-  Activations exact, coarse;  // fp32 uses `exact`, and int8 uses `coarse`.
+  Integers int8, int16;
+  Activations exact, coarse;  // fp32 uses `exact`, and the integers use `coarse`.
 };
 
 extern const Kernels portable, avx2, avx2_vnni, avx512, avx512_vnni;

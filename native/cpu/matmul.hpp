@@ -108,7 +108,7 @@ inline void two_panels(size_t vectors, const Panels& panels, const Product& prod
     if (vectors < Vectors) return two_panels<Tile, Vectors - 1>(vectors, panels, product, column);
   }
   if (product.count == 1) return Tile::template run<1, Vectors, 2>(panels, product, 0, column);
-  Tile::template run<2, Vectors, 2>(panels, product, 0, column);
+  Tile::template run<Tile::kRowsForTwoPanels, Vectors, 2>(panels, product, 0, column);
 }
 
 template <typename Tile>

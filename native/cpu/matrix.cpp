@@ -8,11 +8,21 @@
 
 namespace rnnx::cpu {
 
-Matrix::Matrix(const Affine& affine, const Kernels& kernels, std::optional<Int8> int8,
+namespace {
+
+double norm(std::span<const float> values) {
+  double squares = 0;
+  for (const double value : values) squares += value * value;
+  return std::sqrt(squares);
+}
+
+}  // namespace
+
+Matrix::Matrix(const Affine& affine, const Kernels& kernels, std::optional<Rounding> rounding,
                std::vector<size_t> ends)
-    : matmul_(int8 ? kernels.quantized_matmul : kernels.matmul),
+    : matmul_(kernels.matmul),
       depth_(affine.inputs),
-      words_(int8 ? round_up(depth_, kernels.per_word) / kernels.per_word : depth_),
+      words_(depth_),
       stride_(round_up(affine.outputs)) {
   bias_.assign(affine.bias, affine.outputs);
   ends.push_back(affine.outputs);
@@ -29,13 +39,16 @@ Matrix::Matrix(const Affine& affine, const Kernels& kernels, std::optional<Int8>
   }
 
   std::vector<float> words;
-  if (int8) {
+  if (rounding) {
+    const bool int16 = rounding->quantization == Quantization::int16;
+    const Integers& integers = int16 ? kernels.int16 : kernels.int8;
+    matmul_ = integers.matmul;
+    words_ = round_up(depth_, integers.per_word) / integers.per_word;
     std::fill_n(input_scale_.reserve(round_up(depth_)), depth_, 1.0f);
-    if (int8->quantization == Quantization::equalized)
-      equalize(affine, kernels, int8->largest_input);
-    words = quantize(affine, kernels);
+    if (rounding->quantization != Quantization::plain) equalize(affine, kernels, *rounding);
+    words = quantize(affine, integers, int16);
   }
-  const float* source = int8 ? words.data() : affine.weight;
+  const float* source = rounding ? words.data() : affine.weight;
   float* packed = weight_.reserve(stride_ * words_);
   for (size_t p = 0; p < parts_.back(); ++p) {
     const size_t first = starts_[p] * kernels.lanes, width = starts_[p + 1] * kernels.lanes - first;
@@ -53,7 +66,7 @@ Matrix::Matrix(const Affine& affine, const Kernels& kernels, std::optional<Int8>
 // The weights cannot show large inputs that cancel each other or the bias, as with an offset. Gates
 // go into a sigmoid or a tanh, so the absolute error is what matters, and a row is left to fp32 if
 // rounding it would be too coarse for that.
-void Matrix::equalize(const Affine& affine, const Kernels& kernels, float largest_input) {
+void Matrix::equalize(const Affine& affine, const Kernels& kernels, Rounding rounding) {
   std::vector<double> squares(depth_);
   for (size_t j = 0; j < affine.outputs; ++j) {
     const float* row = affine.weight + j * depth_;
@@ -65,11 +78,13 @@ void Matrix::equalize(const Affine& affine, const Kernels& kernels, float larges
     scales[k] = std::isnormal(scale) ? scale : 0;
   }
   // Rounding to multiples of s moves a gate by about s * sqrt(depth / 12).
-  constexpr float kLargestGateError = 0.03f;
-  coarsest_ = kLargestGateError / std::sqrt(float(depth_) / 12);
-  if (std::ranges::max(scales) * largest_input / 127 > coarsest_) {
+  const bool int16 = rounding.quantization == Quantization::int16;
+  const float largest_gate_error = int16 ? 0.004f : 0.03f;
+  coarsest_ = largest_gate_error / std::sqrt(float(depth_) / 12);
+  const double widest =
+      int16 ? norm(scales) / kInt16InputNorm : std::ranges::max(scales) / kInt8Largest;
+  if (widest * rounding.largest_input > coarsest_)
     fp32_ = std::make_unique<Matrix>(affine, kernels);
-  }
 }
 
 void Matrix::redo_coarse_rows(const Product& product) const {
@@ -81,17 +96,17 @@ void Matrix::redo_coarse_rows(const Product& product) const {
   }
 }
 
-// Divides the weights by their inputs' scales, rounds each output's to integers from -127 to 127,
+// Divides the weights by their inputs' scales, rounds each output's to integers,
 // and returns them packed into 32-bit words that are stored as floats.
-std::vector<float> Matrix::quantize(const Affine& affine, const Kernels& kernels) {
-  constexpr size_t kDeepest = 1 << 16;  // A longer sum could overflow 32 bits.
+std::vector<float> Matrix::quantize(const Affine& affine, const Integers& integers, bool int16) {
   if (depth_ > kDeepest) {
-    fail(RNNX_INVALID_MODEL, "int8 takes layers of up to ", kDeepest, " inputs; use fp32");
+    fail(RNNX_INVALID_MODEL, int16 ? "fp16" : "int8", " takes layers of up to ", kDeepest,
+         " inputs; use fp32");
   }
   std::vector<float> words(affine.outputs * words_);
   scale_.reserve(stride_);
   offset_.reserve(stride_);
-  const size_t bytes = 4 / kernels.per_word;
+  const size_t bytes = 4 / integers.per_word;
   std::vector<float> row(depth_);
   for (size_t j = 0; j < affine.outputs; ++j) {
     for (size_t k = 0; k < depth_; ++k) {
@@ -100,12 +115,16 @@ std::vector<float> Matrix::quantize(const Affine& affine, const Kernels& kernels
     }
     float largest = 1e-30f;
     for (const float w : row) largest = std::max(largest, std::fabs(w));
-    scale_.data()[j] = largest / 127;
+    // This is the level of the largest weight.
+    const float levels = int16 ? float(std::min(32767.0, kInt16WeightNorm * double(largest) /
+                                                             std::max(norm(row), 1e-30)))
+                               : kInt8Largest;
+    scale_.data()[j] = largest / levels;
     int32_t offset = 0;
     for (size_t k = 0; k < depth_; ++k) {
-      const auto level = int16_t(std::lrint(row[k] / largest * 127));
+      const auto level = int16_t(std::lrint(row[k] / largest * levels));
       std::memcpy(reinterpret_cast<char*>(&words[j * words_]) + k * bytes, &level, bytes);
-      offset -= kernels.zero * level;
+      offset -= integers.zero * level;
     }
     std::memcpy(offset_.data() + j, &offset, sizeof offset);
   }

@@ -11,8 +11,8 @@
 
 namespace rnnx::cpu {
 
-// How a matrix computes in int8.
-struct Int8 {
+// How a matrix computes in integers.
+struct Rounding {
   Quantization quantization;
   float largest_input;  // The magnitude that the inputs are expected to stay within.
 };
@@ -21,7 +21,7 @@ class Matrix {
  public:
   // The columns are split into parts that can be multiplied separately, and `ends` lists where each
   // part but the last ends. A quantized matrix has one part, and sums all terms in one call.
-  Matrix(const Affine& affine, const Kernels& kernels, std::optional<Int8> int8 = {},
+  Matrix(const Affine& affine, const Kernels& kernels, std::optional<Rounding> rounding = {},
          std::vector<size_t> ends = {});
 
   size_t depth() const { return depth_; }
@@ -47,8 +47,8 @@ class Matrix {
   }
 
  private:
-  void equalize(const Affine& affine, const Kernels& kernels, float largest_input);
-  std::vector<float> quantize(const Affine& affine, const Kernels& kernels);
+  void equalize(const Affine& affine, const Kernels& kernels, Rounding rounding);
+  std::vector<float> quantize(const Affine& affine, const Integers& integers, bool int16);
   void redo_coarse_rows(const Product& product) const;
 
   Panels panels(size_t begin, size_t end) const {

@@ -1,5 +1,7 @@
 #include "cpu/packed.hpp"
 
+#include "bundle/error.hpp"
+
 namespace rnnx::cpu {
 namespace {
 
@@ -16,7 +18,7 @@ std::vector<size_t> cut_slices(size_t hidden) {
 // Packs gate weights in the order that Step describes. An LSTM's g gate is doubled, which is exact,
 // so that it can share the other gates' exponential.
 Matrix pack_gates(const Affine& gates, Cell cell, std::span<const size_t> bounds,
-                  const Kernels& kernels, std::optional<Int8> int8) {
+                  const Kernels& kernels, std::optional<Rounding> rounding) {
   const size_t hidden = bounds.back();
   std::vector<float> weight, bias;
   std::vector<size_t> ends;
@@ -33,7 +35,17 @@ Matrix pack_gates(const Affine& gates, Cell cell, std::span<const size_t> bounds
       }
     }
   }
-  return Matrix({weight.data(), bias.data(), gates.outputs, gates.inputs}, kernels, int8, ends);
+  return Matrix({weight.data(), bias.data(), gates.outputs, gates.inputs}, kernels, rounding, ends);
+}
+
+bool in_integers(const Network& network, std::string_view precision) {
+  const bool int16 = network.quantization == Quantization::int16;
+  if (int16 && precision == "int8") {
+    fail(RNNX_INVALID_MODEL,
+         "the network's 'quantization' is 'int16', which int8 cannot use; name 'equalized', or use "
+         "fp16");
+  }
+  return precision == (int16 ? "fp16" : "int8");
 }
 
 // Returns some of the gates of a recurrent matrix.
@@ -82,21 +94,21 @@ PackedDirection::PackedDirection(const Direction& direction, const LayerShape& l
 
 PackedNetwork::PackedNetwork(const Network& network, const Kernels& kernels,
                              std::string_view precision)
-    : activations(precision == "int8" ? kernels.coarse : kernels.exact),
+    : activations(in_integers(network, precision) ? kernels.coarse : kernels.exact),
       signature(network.signature),
       append_input(network.append_input) {
-  const bool int8 = precision == "int8";
+  const bool integers = in_integers(network, precision);
   for (const Layer& layer : network.layers) {
     Quantized quantized;
-    if (int8) {
+    if (integers) {
       // A hidden state lies within 1, and the sum of two directions within 2.
-      quantized = {Int8{network.quantization, layers.empty() ? signature.largest : 2},
-                   Int8{network.quantization, 1}};
+      quantized = {Rounding{network.quantization, layers.empty() ? signature.largest : 2},
+                   Rounding{network.quantization, 1}};
       // Embeddings are projected in fp32, whether at load or at run time.
       if (layers.empty() && network.embedding) quantized.input.reset();
     }
-    const auto bounds =
-        int8 || layer.reset_first ? std::vector<size_t>{0, layer.hidden} : cut_slices(layer.hidden);
+    const auto bounds = integers || layer.reset_first ? std::vector<size_t>{0, layer.hidden}
+                                                      : cut_slices(layer.hidden);
     PackedLayer& packed = layers.emplace_back(PackedLayer{layer, bounds, {}});
     for (const Direction& direction : layer.directions) {
       const size_t state = initial_state.size();

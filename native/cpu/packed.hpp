@@ -10,7 +10,7 @@
 namespace rnnx::cpu {
 
 struct Quantized {
-  std::optional<Int8> input, recurrent;  // A product without one is in fp32.
+  std::optional<Rounding> input, recurrent;  // A product without one is in fp32.
 };
 
 struct PackedDirection {

@@ -16,7 +16,7 @@ void Recurrence::reserve(const PackedLayer& layer, size_t rows) {
   const size_t stride = round_up(layer.hidden);
   gates_.reserve(std::max(rows, size_t{4}) * gate_stride(layer));
   room_.reserve(layer.directions[0].recurrent.room(rows));
-  scratch_.reserve(kCellRows * kScratchPerUnit * stride);
+  scratch_.reserve(kCellRows * stride);
   cells_.reserve(rows * stride);
   states_.reserve(2 * rows * stride);
 }

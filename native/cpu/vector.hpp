@@ -23,14 +23,14 @@ constexpr size_t kLanes = 4, kTileRows = 3, kTileVectors = 3;
 #endif
 
 // This many exponentials are computed side by side.
-constexpr size_t kChains = kTileVectors > 3 ? 5 : 3;
+constexpr size_t kChains = 4;
 
 // This loop is unrolled, so that the arrays it indexes live in registers. Sanitizer and emulation
 // builds leave it rolled, to compile faster.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || defined(RNNX_EMULATED_X86)
 #define RNNX_EACH(i, count) for (size_t i = 0; i < (count); ++i)
 #else
-#define RNNX_EACH(i, count) _Pragma("GCC unroll 8") for (size_t i = 0; i < (count); ++i)
+#define RNNX_EACH(i, count) _Pragma("GCC unroll 16") for (size_t i = 0; i < (count); ++i)
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -58,6 +58,8 @@ inline void store(float* to, Vec v) { __builtin_memcpy(to, &v, sizeof v); }
 inline Vec load_first(const float* from, size_t count) {
 #if defined(__AVX512F__) && !defined(RNNX_EMULATED_X86)
   return _mm512_maskz_loadu_ps(__mmask16((1 << count) - 1), from);
+#elif defined(__AVX2__) && !defined(RNNX_EMULATED_X86)
+  return _mm256_maskload_ps(from, __m256i(Bits{0, 1, 2, 3, 4, 5, 6, 7} < uint32_t(count)));
 #else
   Vec v{};
   RNNX_EACH (i, kLanes) v[i] = i < count ? from[i] : 0;
@@ -100,14 +102,22 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-inline float sum(Vec v) {
-  float lanes[kLanes];
-  store(lanes, v);
-#pragma GCC unroll 4
-  for (size_t half = kLanes / 2; half; half /= 2) {
-    for (size_t i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+// Combines a vector's two halves, and then theirs, until one lane is left.
+template <typename Lane, size_t Count = kLanes>
+inline Lane fold(auto vector, auto combine) {
+  if constexpr (Count == 2) {
+    return combine(vector[0], vector[1]);
+  } else {
+    typedef Lane Half __attribute__((vector_size(sizeof(Lane) * Count / 2)));
+    Half low, high;
+    __builtin_memcpy(&low, &vector, sizeof low);
+    __builtin_memcpy(&high, reinterpret_cast<const char*>(&vector) + sizeof low, sizeof high);
+    return fold<Lane, Count / 2>(combine(low, high), combine);
   }
-  return lanes[0];
+}
+
+inline float sum(Vec v) {
+  return fold<float>(v, [](auto a, auto b) { return a + b; });
 }
 
 }  // namespace

@@ -16,6 +16,8 @@ rnnx_options on_cpu(const char* isa, int threads = 1) {
 void test_results(const Case& shape, const std::vector<const char*>& isas) {
   Network network(shape);
   Rows many(network, 60), one(network, 1), few(network, 4);
+  Network in_int16 = network;
+  in_int16.description.insert(1, R"("quantization": "int16", )");
   for (const char* isa : isas) {
     rnnx_model* model = nullptr;
     expect(!network.create(on_cpu(isa, 3), &model), "creates " + network.description);
@@ -28,6 +30,10 @@ void test_results(const Case& shape, const std::vector<const char*>& isas) {
 
     network.create(on_cpu(isa, 3), &model, "int8");
     expect(many.run_matches(model, 5e-2), isa + (" matches in int8 on " + network.description));
+    rnnx_model_free(model);
+
+    in_int16.create(on_cpu(isa, 3), &model, "fp16");
+    expect(few.run_matches(model, 2e-3), isa + (" matches in int16 on " + network.description));
     rnnx_model_free(model);
   }
 }
@@ -71,6 +77,8 @@ void test_refusals() {
   expect_refusal(network.create({}, &model, "fp4"), RNNX_INVALID_ARGUMENT, "no precision 'fp4'");
   expect_refusal(rnnx_session_create(nullptr, &session), RNNX_INVALID_ARGUMENT, "model must not");
   expect_refusal(network.create(on_cpu("mmx"), &model), RNNX_UNAVAILABLE, "'mmx'");
+  network.description.insert(1, R"("quantization": "int16", )");
+  expect_refusal(network.create({}, &model, "int8"), RNNX_INVALID_MODEL, "int8 cannot use");
   network.weights["linear.bias"].pop_back();
   expect_refusal(network.create({}, &model), RNNX_INVALID_MODEL, "'linear.bias' must be 3");
   network.weights.erase("embedding");
