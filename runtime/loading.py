@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from rnnx.runtime.bundle.reader import Bundle, fingerprint, read_bundle
-from rnnx.runtime.bundle.reference import Comparison, check_references
+from rnnx.runtime.bundle.reference import check_references
 from rnnx.runtime.engines import (
     ENGINES,
     candidates,
@@ -72,29 +72,28 @@ def open_model(bundle: Bundle, engine: str, options: Options, check: bool = True
         raise unavailable(engine, error) from error
 
 
-def open_models(bundle: Bundle, engine: str, options: Options) -> list[Model]:
-    """Works as `open_model` does, but also accepts `all`, for every engine that works."""
-    if engine == "all":
-        return list(_open_each(bundle, options))
-    return [open_model(bundle, engine, options)]
+def open_models(
+    bundle: Bundle,
+    engine: str,
+    options: Options,
+    check: bool = True,
+    failures: dict[str, EngineError] | None = None,
+) -> list[Model]:
+    """Works as `open_model` does, but also accepts `all`, for every engine that works.
 
-
-def verify_engines(bundle: Bundle, engine: str, options: Options) -> list[Comparison]:
-    """Returns every result of the reference check, failures included. `engine` may be `all`."""
-    models: Iterable[Model]
+    With `all`, the error of each other engine is added to `failures`.
+    """
     if engine == "all":
-        models = _open_each(bundle, options, check=False)
-    else:
-        models = [open_model(bundle, engine, options, check=False)]
-    results: list[Comparison] = []
-    for model in models:
-        with model:
-            results += check_references(bundle, model.engine, model.executor.paths())
-    return results
+        return list(_open_each(bundle, options, check, failures=failures))
+    return [open_model(bundle, engine, options, check)]
 
 
 def _open_each(
-    bundle: Bundle, options: Options, check: bool = True, auto: bool = False
+    bundle: Bundle,
+    options: Options,
+    check: bool = True,
+    auto: bool = False,
+    failures: dict[str, EngineError] | None = None,
 ) -> Iterator[Model]:
     """Yields a model on each engine that opens, best first. Raises if none does."""
     names = candidates(options)
@@ -109,7 +108,10 @@ def _open_each(
             # A missing GPU is normal, and export has already reported an unsupported model.
             expected = ENGINES[name].takes or why_unsupported(name, bundle.manifest)
             level = logging.INFO if isinstance(error, Unavailable) and expected else logging.WARNING
-            _log.log(level, "passed over engine %s: %s", name, error)
+            if failures is None:
+                _log.log(level, "passed over engine %s: %s", name, error)
+            else:  # The caller reports it. Its traceback would keep the engine's memory alive.
+                failures[name] = type(error)(str(error))
             passed_over[name] = str(error)
         else:
             model.passed_over = dict(passed_over)

@@ -90,17 +90,22 @@ class Graph:
         return outputs
 
 
-def _open_session(graph: bytes, threads: int, disabled: Sequence[str], kernels: bool) -> Any:
-    ort = import_onnxruntime()
-    options = ort.SessionOptions()
+def session_options(threads: int, kernels: bool) -> Any:
+    options = import_onnxruntime().SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Errors come as exceptions.
+    if kernels:
+        options.register_custom_ops_library(native.library_path())
+        options.add_session_config_entry("rnnx.threads", str(threads))
+        if isa := os.environ.get("RNNX_CPU_ISA"):
+            options.add_session_config_entry("rnnx.cpu_isa", isa)
+    return options
+
+
+def _open_session(graph: bytes, threads: int, disabled: Sequence[str], kernels: bool) -> Any:
+    ort = import_onnxruntime()
     try:
-        if kernels:
-            options.register_custom_ops_library(native.library_path())
-            options.add_session_config_entry("rnnx.threads", str(threads))
-            if isa := os.environ.get("RNNX_CPU_ISA"):
-                options.add_session_config_entry("rnnx.cpu_isa", isa)
+        options = session_options(threads, kernels)
         return ort.InferenceSession(
             graph, options, providers=["CPUExecutionProvider"], disabled_optimizers=list(disabled)
         )
