@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from rnnx.benchmarks.feeds import other_inputs
+from rnnx.benchmarks.feeds import model_inputs
 from rnnx.benchmarks.gpu_timer import GpuTimer
 from rnnx.benchmarks.peers import Method, Peer, cudnn, onnx_runtime, openvino, pytorch, tensorrt
-from rnnx.benchmarks.tuning import Disagreement, Setting, agree, best_setting
+from rnnx.benchmarks.tuning import Disagreement, PeerFailure, Setting, agree, best_setting
 from rnnx.benchmarks.workload import Workload
 from rnnx.runtime.bundle.reader import Bundle
 from rnnx.runtime.engines.gpu.device_inputs import DeviceEngine
 from rnnx.runtime.engines.gpu.profiles import Profile
-from rnnx.runtime.errors import Unavailable
+from rnnx.runtime.errors import Error, first_line
 from rnnx.runtime.inputs.ragged import Array
 from rnnx.runtime.model import Model
 
@@ -46,7 +46,7 @@ class PeerSet:
                 self.on_gpu.add(model.engine)
         has_cpu_engine = len(self.on_gpu) < len(models)
         if self.timer:
-            self.on_gpu |= self._add("cuDNN", cudnn.methods, self.timer, may_fail=False)
+            self.on_gpu |= self._add("cuDNN", cudnn.methods, self.timer)
         if has_cpu_engine:
             self._methods.update([onnx_runtime.methods(bundle, threads)])
             # A user's module is not in its bundle, so PyTorch has at best a description of it.
@@ -61,8 +61,10 @@ class PeerSet:
         """Adds a peer and returns its name, or records why it is unavailable and returns none."""
         try:
             name, methods = create(self._bundle, option)
-        except Unavailable as error:
-            self.absent[title] = str(error)
+        except Exception as error:  # The peers' exceptions share no narrower base.
+            if not may_fail:
+                raise
+            self.absent[title] = str(error) if isinstance(error, Error) else first_line(error)
             return set()
         self._methods[name] = methods
         if may_fail:
@@ -72,7 +74,7 @@ class PeerSet:
     def _expected(self, model: Model, rows: list[Array]) -> list[Array]:
         """Returns the answers that peers must give: the engine's, or for int8 the fp32 graph's."""
         spec = self.manifest.outputs[0]
-        first = model.run(rows, **other_inputs(self.manifest, rows))[spec.name]
+        first = model.run(model_inputs(self.manifest, rows))[spec.name]
         ours = list(first if spec.role == "step" else spec.rows_first(first))
         if self.manifest.precision != "int8":
             return ours
@@ -97,18 +99,34 @@ class PeerSet:
             peers = {}
             if self.timer and "trt" in self.on_gpu:
                 largest = Profile(size, manifest.padding.pad_to or max(map(len, workload.rows)))
-                name, method = stack.enter_context(
-                    tensorrt.plain(self._bundle, self.timer.gpu.index, largest, self.timer)
-                )
-                peers[name] = Setting(manifest, "padded", method, size, 0.0)
-                peers[name].check(name, sample[0], expected)
-                self.on_gpu.add(name)
-            for name, methods in self._methods.items():
-                held_to = self.manifest if name in self.int8 else manifest
+                plain = tensorrt.plain(self._bundle, self.timer.gpu.index, largest, self.timer)
                 try:
-                    peers[name] = best_setting(name, methods, held_to, sample, expected, budget)
-                except (Disagreement, Unavailable) as error:
-                    if name not in self._optional:
-                        raise
-                    self.absent[f"{self._optional[name]} at batch {size}"] = str(error)
+                    name, method = stack.enter_context(plain)
+                    setting = Setting(manifest, "padded", method, size, 0.0)
+                    setting.check(name, sample[0], expected)
+                except Error as error:
+                    self.absent[f"TensorRT on the plain graph at batch {size}"] = str(error)
+                else:
+                    peers[name] = setting
+                    self.on_gpu.add(name)
+            for name in self._methods:
+                if best := self._best_setting(name, sample, expected, budget):
+                    peers[name] = best
             yield peers
+
+    def _best_setting(
+        self, name: str, sample: list[list[Array]], expected: list[Array], budget: float
+    ) -> Setting | None:
+        """Tunes a peer. A method that fails is left out, and the peer goes on with its others."""
+        methods, on_gpu = dict(self._methods[name]), name in self.on_gpu
+        held_to = self.manifest if name in self.int8 else self._bundle.manifest
+        while methods:
+            try:
+                return best_setting(name, methods, held_to, sample, expected, budget, on_gpu)
+            except PeerFailure as error:
+                if name not in self._optional:
+                    raise
+                del methods[error.method_name]
+                part = f" ({error.method_name})" if len(self._methods[name]) > 1 else ""
+                self.absent[f"{self._optional[name]}{part} at batch {len(sample[0])}"] = str(error)
+        return None

@@ -4,8 +4,6 @@ import contextlib
 import logging
 import math
 import os
-import platform
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,8 +17,10 @@ from rnnx.benchmarks.timing import as_candidate, latencies, mean_ms, speedup
 from rnnx.benchmarks.workload import Workload, from_file, random_rows
 from rnnx.runtime.bundle.manifest import Manifest
 from rnnx.runtime.bundle.reader import read_bundle
+from rnnx.runtime.doctor import describe_machine
+from rnnx.runtime.doctor import processor as processor
 from rnnx.runtime.engines.base import Options
-from rnnx.runtime.errors import InputError
+from rnnx.runtime.errors import EngineError, InputError, Unavailable
 from rnnx.runtime.inputs.ragged import Array
 from rnnx.runtime.loading import open_models
 from rnnx.runtime.model import Model
@@ -43,7 +43,8 @@ def benchmark(
 ) -> dict[str, Any]:
     """Times a bundle beside its peers, and returns the report that `rnnx bench --json` prints.
 
-    `engine` may be "all". Each batch size is timed for `seconds`.
+    `engine` may be "all". Each batch size is timed for `seconds`. The search for each peer's best
+    setting takes shortcuts after half as long.
     """
     if not all(1 <= size <= _LARGEST_BATCH for size in batch_sizes):
         raise InputError(f"a batch size must be from 1 to {_LARGEST_BATCH}")
@@ -51,13 +52,18 @@ def benchmark(
     manifest = opened.manifest
     workload = random_rows(manifest) if data is None else from_file(opened, Path(data))
     results: list[dict[str, Any]] = []
+    failures: dict[str, EngineError] = {}
     with contextlib.ExitStack() as stack:
         options = Options.checked(threads, device, plan)
-        models = [stack.enter_context(model) for model in open_models(opened, engine, options)]
+        models = open_models(opened, engine, options, failures=failures)
+        for model in models:
+            stack.enter_context(model)
         peer_set = PeerSet(stack, opened, models, threads)
         for size in batch_sizes:
             _log.info("batch %d: checking and tuning the peers, then timing", size)
-            results += compare(peer_set, models, workload, size, seconds, threads)
+            for result in compare(peer_set, models, workload, size, seconds, threads, seconds / 2):
+                _log.debug("batch %d: %s takes %.3f ms", size, result["name"], result["p50_ms"])
+                results.append(result)
         from_text = end_to_end(opened, models, workload, seconds)
     return {
         "model": manifest.model,
@@ -67,6 +73,11 @@ def benchmark(
         "threads": threads,
         "workload": workload.name,
         "mean_length": workload.mean_length,
+        "machine": describe_machine(),
+        "absent_engines": {name: str(error) for name, error in failures.items()},
+        "broken_engines": [
+            n for n, error in failures.items() if not isinstance(error, Unavailable)
+        ],
         "absent_peers": peer_set.absent,
         "results": results,
         "end_to_end": from_text,
@@ -140,9 +151,3 @@ def _work_rate(manifest: Manifest, workload: Workload, size: int, times: Array) 
         lengths = [manifest.padding.pad_to or len(row) for rows in batches for row in rows]
         work.append(multiply_adds(manifest.fused_network, len(lengths), sum(lengths)))
     return float(np.median(work / times.sum(axis=1)))
-
-
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.machine()

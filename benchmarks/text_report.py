@@ -27,10 +27,13 @@ def format_report(report: dict[str, Any]) -> str:
                 result["setting"],
             ]
         )
+    machine = {name: value for name, value in report["machine"].items() if name != "processor"}
     lines = [
         "{model}, {precision}, on {processor} with {threads} thread(s)".format(**report),
         *([f"{gpu}; times are host to host unless marked"] if gpu else []),
         "{workload}, {mean_length:.1f} steps on average".format(**report),
+        "; ".join(f"{name} {version}" for name, version in machine.items()),
+        *(f"rnnx {name} is left out: {why}" for name, why in report["absent_engines"].items()),
         *(f"{peer} is left out: {why}" for peer, why in report["absent_peers"].items()),
     ]
     verdicts = [

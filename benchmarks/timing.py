@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from rnnx.benchmarks.feeds import other_inputs
+from rnnx.benchmarks.feeds import model_inputs
 from rnnx.benchmarks.workload import ROWS_PER_TURN, Workload
+from rnnx.runtime.engines import GPU_ENGINES
 from rnnx.runtime.inputs.ragged import Array
 from rnnx.runtime.model import Model
 
@@ -24,9 +25,18 @@ _SETTLE_SECONDS = 0.05
 
 
 def as_candidate(model: Model) -> Candidate:
-    """Wraps an engine so that its input checks, sorting and output ordering are all timed."""
-    manifest = model.executor.manifest
-    return lambda rows: functools.partial(model.run, rows, **other_inputs(manifest, rows))
+    """Wraps an engine so that its input checks, sorting and output ordering are all timed.
+
+    A GPU engine gets a flat batch, as a caller who wants its speed would pass.
+    """
+    manifest, flat = model.executor.manifest, model.engine in GPU_ENGINES
+
+    def prepare(rows: list[Array]) -> Call:
+        inputs = model_inputs(manifest, rows, flat)
+        only_rows = len(inputs) == 1 and manifest.axes
+        return functools.partial(model.run, inputs[manifest.sequence.name] if only_rows else inputs)
+
+    return prepare
 
 
 def turns_within(seconds: float) -> Iterator[int]:

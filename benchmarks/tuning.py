@@ -10,7 +10,7 @@ import numpy as np
 
 from rnnx.benchmarks.peers import Method, Queued
 from rnnx.runtime.bundle.manifest import Manifest
-from rnnx.runtime.errors import Error
+from rnnx.runtime.errors import Error, first_line
 from rnnx.runtime.inputs.ragged import Array
 
 _SIZES = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
@@ -18,12 +18,22 @@ _SHORTEST_SHARES = (1.0, 0.9, 0.8, 0.65)
 _FINALISTS = 4
 # Once the time is up, a split or a method that is this much slower than the best ends its search.
 _SLOWER_SPLIT, _SLOWER_METHOD = 1.03, 1.5
+# A split that is this much slower than the best always ends the search for smaller ones.
+_HOPELESS_SPLIT = 3
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.15}  # As shares of the largest value.
 
 
 class Disagreement(Error):
     """A candidate's answers are wrong."""
+
+
+class PeerFailure(Disagreement):
+    """One of a peer's methods gave wrong answers, or none."""
+
+    def __init__(self, message: str, method_name: str) -> None:
+        super().__init__(message)
+        self.method_name = method_name
 
 
 def agree(answers: list[Array], expected: list[Array], precision: str) -> bool:
@@ -52,15 +62,21 @@ class Setting:
     shortest_share: float  # The least length of a row, as a share of its sub-batch's longest.
 
     def __str__(self) -> str:
-        if not self.manifest.padding.ignored:
+        if self.manifest.limits.max_batch == 1:
+            return f"{self.method_name}, 1 a call"
+        if self._needs_equal_lengths:
             return f"{self.method_name}, equal lengths"
         if self.shortest_share:
             return f"{self.method_name}, lengths within {1 - self.shortest_share:.0%}"
         return f"{self.method_name}, {self.max_rows} a call"
 
+    @property
+    def _needs_equal_lengths(self) -> bool:
+        return bool(self.manifest.axes) and not self.manifest.padding.ignored
+
     def prepare(self, rows: list[Array]) -> Callable[[], list[Array]]:
         """Sorts, splits and pads now, so that the peer is timed on none of it."""
-        calls = [self.method(*self._padded([rows[i] for i in part])) for part in self.split(rows)]
+        calls = [self.method(x, lengths) for x, lengths in self.sub_batches(rows)]
         if not isinstance(last := calls[-1], Queued):
             return lambda: [call() for call in calls]
         return lambda: ([call() for call in calls], last.wait())[0]
@@ -75,19 +91,27 @@ class Setting:
         return [found[index] for index in range(len(rows))], seconds
 
     def check(self, peer: str, rows: list[Array], expected: list[Array]) -> float:
-        """Raises `Disagreement` if the peer's answers are wrong. Returns the run's seconds."""
-        answers, seconds = self.answers(rows)
+        """Raises `PeerFailure` if the peer fails or is wrong. Returns the run's seconds."""
+        try:
+            answers, seconds = self.answers(rows)
+        except Exception as error:  # The peers' exceptions share no narrower base.
+            message = f"{peer} ({self}) failed, so it was not timed: {first_line(error)}"
+            raise PeerFailure(message, self.method_name) from error
         if not agree(answers, expected, self.manifest.precision):
-            raise Disagreement(f"{peer} ({self}) disagrees with the engine, so it was not timed")
+            message = f"{peer} ({self}) disagrees with the engine, so it was not timed"
+            raise PeerFailure(message, self.method_name)
         return seconds
+
+    def sub_batches(self, rows: list[Array]) -> Iterator[tuple[Array, Array]]:
+        """Yields the padded rows and the lengths of each call."""
+        return (self._padded([rows[i] for i in part]) for part in self.split(rows))
 
     def split(self, rows: list[Array]) -> Iterator[list[int]]:
         part: list[int] = []
-        share = self.shortest_share if self.manifest.padding.ignored else 1.0
+        share = 1.0 if self._needs_equal_lengths else self.shortest_share
+        most = 1 if self.manifest.limits.max_batch == 1 else self.max_rows
         for index in sorted(range(len(rows)), key=lambda i: -len(rows[i])):
-            if part and (
-                len(part) == self.max_rows or len(rows[index]) < share * len(rows[part[0]])
-            ):
+            if part and (len(part) == most or len(rows[index]) < share * len(rows[part[0]])):
                 yield part
                 part = []
             part.append(index)
@@ -110,10 +134,12 @@ def best_setting(
     batches: list[list[Array]],
     expected: list[Array],
     budget: float = math.inf,
+    whole_first: bool = False,
 ) -> Setting:
     """Returns the fastest setting on `batches`. Each one tried must give `expected` for the first.
 
-    After `budget` seconds, the search no longer goes past a clearly slower setting.
+    After `budget` seconds, the search no longer goes past a clearly slower setting. It starts from
+    a split of middling size, or with `whole_first` from one call, which tends to suit a GPU.
     """
     size, end = len(batches[0]), time.perf_counter() + budget
     tried: dict[object, tuple[float, Setting]] = {}
@@ -135,19 +161,21 @@ def best_setting(
         """Tries the settings on each side of `start`, from the nearest outwards."""
         best = first = trial(settings[start])
         for side in (settings[start + 1 :], settings[:start][::-1]):
-            for seconds in map(trial, side):
-                if gives_up(seconds, best, _SLOWER_SPLIT):
+            for setting in side:
+                seconds, smaller = trial(setting), setting.max_rows < settings[start].max_rows
+                hopeless = smaller and seconds > _HOPELESS_SPLIT * best
+                if hopeless or gives_up(seconds, best, _SLOWER_SPLIT):
                     break
                 best = min(best, seconds)
             if gives_up(first, best, _SLOWER_SPLIT):
                 break
 
     sizes = [*(rows for rows in _SIZES if rows < size), size]
-    middle = len(sizes) // 2
+    start = len(sizes) - 1 if whole_first else len(sizes) // 2
     by_size = [[Setting(manifest, *m, rows, 0.0) for rows in sizes] for m in methods.items()]
-    for settings in sorted(by_size, key=lambda settings: trial(settings[middle])):
-        if not gives_up(trial(settings[middle]), min(t for t, _ in tried.values()), _SLOWER_METHOD):
-            search(settings, middle)
+    for settings in sorted(by_size, key=lambda settings: trial(settings[start])):
+        if not gives_up(trial(settings[start]), min(t for t, _ in tried.values()), _SLOWER_METHOD):
+            search(settings, start)
             search([replace(settings[-1], shortest_share=s) for s in _SHORTEST_SHARES], 1)
     return _winner(list(tried.values()), batches, budget)
 

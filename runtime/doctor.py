@@ -5,6 +5,7 @@ import platform
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from rnnx.runtime.engines import ENGINES, GPU_ENGINES, probe
 from rnnx.runtime.engines.base import Options
@@ -30,7 +31,7 @@ _BOTH = (
 
 @dataclass(frozen=True)
 class Diagnosis:
-    packages: dict[str, str]  # The version of each relevant package that is installed.
+    packages: dict[str, str]  # What `describe_machine` gives.
     engines: list[tuple[str, bool, str]]  # Each name, whether it works, and on what or why not.
     warnings: list[str]  # Mixed versions of CUDA, which leave the CPU engines working.
     faults: list[str]  # Signs of a broken installation.
@@ -42,21 +43,35 @@ def distributions(names: Iterable[str] = ("rnnx", "rnnx-runtime")) -> dict[str, 
     return {name: package.version for name, package in found.items() if package is not None}
 
 
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.machine()
+
+
+def describe_machine() -> dict[str, str]:
+    """Returns what a bug report needs: the system, and each relevant package's version."""
+    machine = {"python": f"{platform.python_version()} on {platform.machine()}"}
+    machine |= {"system": platform.platform(), "processor": processor()}
+    if cuda := driver_cuda():
+        info = Path("/proc/driver/nvidia/version")
+        release = re.search(r"\d{3}\.[\d.]+", info.read_text()) if info.exists() else None
+        machine["NVIDIA driver"] = f"{release[0] if release else 'present'}, for CUDA {cuda}"
+    return machine | distributions() | distributions(["numpy", "onnx", *_PACKAGES])
+
+
 def diagnose(device: int | str | None = None) -> Diagnosis:
     options = Options.checked(device=device)
-    packages = {"python": f"{platform.python_version()} on {platform.machine()}"}
-    ours = distributions()
-    packages |= ours | distributions(_PACKAGES)
     engines = []
     for name in ENGINES:
         try:
             engines.append((name, True, probe(name, options)))
         except EngineError as error:
             engines.append((name, False, str(error)))
-    faults = [_BOTH] if len(ours) > 1 else []
+    faults = [_BOTH] if len(distributions()) > 1 else []
     faults += clash() + _overwritten_libraries()
     faults += [f"{name}: {why}" for name, ok, why in engines if not ok and name not in GPU_ENGINES]
-    return Diagnosis(packages, engines, _cuda_mismatches(), faults)
+    return Diagnosis(describe_machine(), engines, _cuda_mismatches(), faults)
 
 
 def _overwritten_libraries() -> list[str]:

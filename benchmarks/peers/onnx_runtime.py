@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
 from rnnx.benchmarks.feeds import graph_feed
 from rnnx.benchmarks.peers import Peer
@@ -27,11 +28,14 @@ def methods(bundle: Bundle, threads: int) -> Peer:
             return lambda: first.rows_first(run(outputs, feed)[0])
         return lambda: run(outputs, feed)[0]
 
-    return f"ONNX Runtime {graph.version}", {"sequence_lens": prepare}
+    return f"ONNX Runtime {graph.version}", {
+        "sequence_lens" if bundle.manifest.built_in else "padded": prepare
+    }
 
 
 def int8_methods(bundle: Bundle, threads: int) -> Peer:
-    if any(layer["cell"] == "gru" for layer in bundle.manifest.fused_network["layers"]):
+    nodes = ir.from_proto(onnx.load_from_string(bundle.files[GRAPH])).graph.all_nodes()
+    if any(node.op_type == "GRU" for node in nodes):
         raise Unavailable("it cannot quantize a GRU")
     quantized = replace(bundle, files={GRAPH: _quantized(bundle.files[GRAPH])})
     name, found = methods(quantized, threads)

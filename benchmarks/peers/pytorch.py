@@ -14,10 +14,18 @@ from rnnx.benchmarks.peers import Peer
 from rnnx.benchmarks.peers.warming import warmed
 from rnnx.runtime.bundle.manifest import Layer
 from rnnx.runtime.bundle.reader import WEIGHTS, Bundle
+from rnnx.runtime.errors import Unavailable
 from rnnx.runtime.inputs.ragged import Array
 
 _SIDES = ("forward", "backward")
 _PARTS = ("input.weight", "recurrent.weight", "input.bias", "recurrent.bias")
+
+# Runs a layer's two directions, which do not depend on each other, and returns their outputs.
+Both = Callable[[Callable[[], Tensor], Callable[[], Tensor]], list[Tensor]]
+
+
+def in_series(forward: Callable[[], Tensor], backward: Callable[[], Tensor]) -> list[Tensor]:
+    return [forward(), backward()]
 
 
 class PaddedBatch:
@@ -68,15 +76,18 @@ class _Layer:
 
         return from_state
 
-    def __call__(self, x: Tensor, batch: PaddedBatch, packed: bool) -> Tensor:
+    def __call__(self, x: Tensor, batch: PaddedBatch, packed: bool, both: Both) -> Tensor:
         out: Tensor
         if packed:
             steps = self.rnn(pack_padded_sequence(x, batch.lengths, batch_first=True), len(x))
             out, _ = pad_packed_sequence(steps, batch_first=True)
         elif batch.ragged and len(self.one_way) == 2:
             # Packing turns oneDNN off. Flipping each row within its length keeps it on.
-            backward = self.one_way[1](x[batch.flip], len(x))[batch.flip]
-            out = torch.cat([self.one_way[0](x, len(x)), backward], dim=2)
+            forward, backward = self.one_way
+            sides = both(
+                lambda: forward(x, len(x)), lambda: backward(x[batch.flip], len(x))[batch.flip]
+            )
+            out = torch.cat(sides, dim=2)
         else:
             out = self.rnn(x, len(x))
         return torch.add(*out.chunk(2, dim=2)) if self.layer["merge"] == "sum" else out
@@ -86,7 +97,9 @@ class Network:
     def __init__(
         self, bundle: Bundle, device: str = "cpu", dtype: torch.dtype = torch.float32
     ) -> None:
-        self.network, self.dtype = bundle.manifest.fused_network, dtype
+        if bundle.manifest.network is None:
+            raise Unavailable("the bundle does not hold the module, nor a description of it")
+        self.network, self.dtype = bundle.manifest.network, dtype
         self.weights = {
             name: torch.tensor(weight, device=device, dtype=dtype)
             for name, weight in bundle.tensors(WEIGHTS).items()
@@ -101,12 +114,12 @@ class Network:
         return lambda: self.run(batch.x, batch, packed).numpy()
 
     @torch.inference_mode()
-    def run(self, x: Tensor, batch: PaddedBatch, packed: bool) -> Tensor:
+    def run(self, x: Tensor, batch: PaddedBatch, packed: bool, both: Both = in_series) -> Tensor:
         weights, head = self.weights, self.network["head"]
         x = embedding(x, weights["embedding"]) if "embedding" in weights else x.to(self.dtype)
         x = out = x if x.ndim == 3 else x.reshape(*x.shape[:2], -1)
         for layer in self.layers:
-            out = layer(out, batch, packed)
+            out = layer(out, batch, packed, both)
         if head == "attention":
             scored = out.tanh() if self.network.get("tanh_states", True) else out
             energy = linear(scored, weights["attention.weight"]).squeeze(2)
