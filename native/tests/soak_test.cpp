@@ -1,7 +1,10 @@
 // soak_test BUNDLE RUNS [ENGINE]: eight threads on one model must give one thread's answers, to the
-// bit, with flat memory. On `cpu`, a warmed-up session must not allocate at all.
+// bit, with flat memory. On `cpu`, a warmed-up session must not allocate at all, and no
+// push may allocate or lock, not even the first.
+#include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <barrier>
 #include <fstream>
@@ -13,7 +16,7 @@
 namespace {
 
 constexpr size_t kThreads = 8, kBatches = 64;
-std::atomic<size_t> allocations = 0;
+std::atomic<size_t> allocations = 0, locks = 0;
 
 }  // namespace
 
@@ -30,6 +33,11 @@ void* malloc(size_t size) { return ++allocations, __libc_malloc(size); }
 void* calloc(size_t count, size_t size) { return ++allocations, __libc_calloc(count, size); }
 void* realloc(void* old, size_t size) { return ++allocations, __libc_realloc(old, size); }
 void* aligned_alloc(size_t unit, size_t size) { return ++allocations, __libc_memalign(unit, size); }
+int pthread_mutex_lock(pthread_mutex_t* mutex) {
+  using Lock = int(pthread_mutex_t*);
+  static const auto real = reinterpret_cast<Lock*>(dlsym(RTLD_NEXT, "pthread_mutex_lock"));
+  return ++locks, real(mutex);
+}
 #pragma GCC visibility pop
 }
 #endif
@@ -131,6 +139,107 @@ void test_one_run_warms_up(const Case& shape, const char* precision, int threads
   rnnx_model_free(model);
 }
 
+// Pushes each row in two chunks, and compares the joined outputs with the whole row's reference.
+// The rows are more, and one is longer, than the kernels take at once.
+void test_pushes(const Case& shape, const char* precision, int threads, double tolerance) {
+  Network network(shape);
+  rnnx_options options{};
+  options.threads = threads;
+  rnnx_model* model = nullptr;
+  rnnx_session* session = nullptr;
+  rnnx_status status = network.create(options, &model, precision);
+  status |= rnnx_session_create(model, &session);
+  const Rows rows(network, 300, 2500);
+  std::vector<rnnx_stream*> all(rows.offsets.size() - 1);
+  for (rnnx_stream*& stream : all) status |= rnnx_stream_create(model, &stream);
+  std::vector<char> saved(rnnx_model_get_info(model)->state_bytes);
+  const bool per_step = network.head == "steps";
+  Floats joined(rows.out.size());
+  size_t spent = 0;
+  for (const bool second : {false, true}) {
+    std::vector<rnnx_stream*> streams;
+    std::vector<int64_t> offsets{0}, ids, targets;
+    Floats x;
+    for (size_t row = 0; row < all.size(); ++row) {
+      const int64_t start = rows.offsets[row], end = rows.offsets[row + 1];
+      const int64_t cut = start + (end - start) / 3, from = second ? cut : start;
+      const int64_t to = second ? end : cut;
+      if (from == to) continue;
+      streams.push_back(all[row]);
+      offsets.push_back(offsets.back() + to - from);
+      x.insert(x.end(), rows.x.begin() + from * 7, rows.x.begin() + to * 7);
+      for (int64_t step = from; step < to; ++step) {
+        if (network.vocabulary) ids.push_back(rows.ids[size_t(step)]);
+        if (per_step) targets.push_back(step);
+      }
+      if (!per_step) targets.push_back(int64_t(row));
+    }
+    Floats out(targets.size() * network.width);
+    rnnx_input input{"in", RNNX_FLOAT32, x.data(), int64_t(x.size()), offsets.data()};
+    if (network.vocabulary) {
+      input = {"in", RNNX_INT64, ids.data(), int64_t(ids.size()), offsets.data()};
+    }
+    const rnnx_output output{"out", RNNX_FLOAT32, out.data(), int64_t(out.size()), nullptr};
+    const size_t before = allocations + locks;
+    status |=
+        rnnx_session_push(session, int64_t(streams.size()), streams.data(), &input, 1, &output, 1);
+    status |= rnnx_stream_save(all[3], saved.data(), saved.size());
+    status |= rnnx_stream_reset(all[3]);
+    spent += allocations + locks - before;
+    status |= rnnx_stream_restore(all[3], saved.data(), saved.size());
+    for (size_t i = 0; i < targets.size(); ++i) {
+      std::copy_n(&out[i * network.width], network.width,
+                  &joined[size_t(targets[i]) * network.width]);
+    }
+  }
+  const auto near = [&](float got, double wanted) { return std::abs(got - wanted) <= tolerance; };
+  expect(!status && std::ranges::equal(joined, rows.out, near), "pushes " + network.description);
+  // Several threads wake each other through a mutex, which shows that the counters work.
+  if (kCounting)
+    expect(!spent == (threads == 1), "a push on one thread neither allocates nor locks");
+  for (rnnx_stream* stream : all) rnnx_stream_free(stream);
+  rnnx_session_free(session);
+  rnnx_model_free(model);
+}
+
+// Two threads push the same step to one stream. Every push must either count or be refused whole.
+void test_two_threads_on_one_stream() {
+  Network network({"lstm", "concat", "final", 8, 1, 1, 0, 0, false});
+  // With a forget gate of 1, the cell keeps a trace of every step, so that a lost one would show.
+  for (const char* matrix : {".input.weight", ".recurrent.weight", ".input.bias"}) {
+    std::ranges::fill(network.weights[Network::name(0, 0) + matrix], 0.f);
+  }
+  std::ranges::fill(network.weights[Network::name(0, 0) + ".recurrent.bias"], 30.f);
+  rnnx_model* model = nullptr;
+  rnnx_stream* stream = nullptr;
+  network.create({}, &model);
+  rnnx_stream_create(model, &stream);
+  std::atomic<size_t> counted = 0, unexplained = 0;
+  const auto push = [&] {
+    rnnx_session* session = nullptr;
+    rnnx_session_create(model, &session);
+    const float step[7] = {};
+    const int64_t offsets[] = {0, 1};
+    const rnnx_input input{"in", RNNX_FLOAT32, step, 7, offsets};
+    for (int i = 0; i < 2000; ++i) {
+      if (!rnnx_session_push(session, 1, &stream, &input, 1, nullptr, 0)) {
+        ++counted;
+      } else if (!std::strstr(rnnx_last_error(), "in use by another thread")) {
+        ++unexplained;
+      }
+    }
+    rnnx_session_free(session);
+  };
+  std::thread other(push);
+  push();
+  other.join();
+  float state[17];  // The hidden state, the cell state, and the flag that the stream has started.
+  rnnx_stream_save(stream, state, sizeof state);
+  expect(!unexplained && std::abs(state[8] - float(counted)) < 0.9f, "no push is lost or torn");
+  rnnx_stream_free(stream);
+  rnnx_model_free(model);
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -141,6 +250,13 @@ int main(int count, char** arguments) {
     test_one_run_warms_up({"lstm", "sum", "attention", 100, 2, 1, 23, 4, false}, "fp32", threads);
     test_one_run_warms_up({"gru", "concat", "steps", 64, 2, 2, 0, 5, true}, "int8", threads);
     test_one_run_warms_up({"gru", "concat", "final", 512, 1, 1, 0, 0, false}, "fp32", threads);
+  }
+  if (count == 3) {
+    test_pushes({"lstm", "concat", "steps", 40, 1, 2, 0, 5, true}, "fp32", 1, 1e-5);
+    test_pushes({"gru", "concat", "final", 24, 1, 1, 23, 4, false}, "fp32", 1, 1e-5);
+    test_pushes({"gru", "concat", "steps", 32, 1, 2, 23, 0, false}, "int8", 1, 0.1);
+    test_pushes({"lstm", "concat", "final", 48, 1, 1, 23, 3, false}, "fp32", 3, 1e-5);
+    test_two_threads_on_one_stream();
   }
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed != 0;
