@@ -76,6 +76,13 @@ class FusedEngine(Engine):
         self._idle.append(session)
         return outputs
 
+    def push_one(self, stream: bytes, chunk: Array) -> dict[str, Array] | None:
+        """Pushes one chunk of the input's dtype and shape. Returns None if the library refuses."""
+        session = self._take()
+        outputs = session.push_one(stream, chunk)
+        self._idle.append(session)
+        return outputs
+
     @contextlib.contextmanager
     def session(self) -> Iterator["Session"]:
         session = self._take()
@@ -111,6 +118,8 @@ class Session:
         self._input = self._inputs[0]
         self._leading = self._handle.pointer, self._rows
         self._calls: dict[tuple[str, ...] | None, _Call] = {}  # For each choice of outputs.
+        self._one_row = (ctypes.c_int64 * 2)()  # The offsets of `push_one`.
+        self._one_row_address = ctypes.addressof(self._one_row)
 
     def run(self, batch: Batch, streams: bytes | None = None) -> Outputs:
         steps: Any = batch.tensors[self._name]
@@ -131,6 +140,18 @@ class Session:
         else:
             native.check(self._push(*self._leading, streams, *tensors))
         return outputs
+
+    def push_one(self, stream: bytes, chunk: Array) -> dict[str, Array] | None:
+        # A network that streams has one output, since attention cannot stream.
+        tensors, ((name, per_step, shape, struct),) = self._calls.get(None) or self._plan(None)
+        chunk, source = np.ascontiguousarray(chunk), self._input
+        self._rows.value = 1
+        self._one_row[1] = steps = len(chunk)
+        source.values, source.size = native.address(chunk), chunk.size
+        source.offsets = self._one_row_address
+        out = np.empty((steps, *shape) if per_step else shape, np.float32)
+        struct.values, struct.size = native.address(out), out.size
+        return None if self._push(*self._leading, stream, *tensors) else {name: out}
 
     def enqueue(self, addresses: Sequence[int], lengths: Array, padded: int, stream: int) -> None:
         """Queues a batch on a CUDA stream, from the GPU addresses of the input and the outputs.

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from rnnx.runtime import native
-from rnnx.runtime.bundle.manifest import Streaming
+from rnnx.runtime.bundle.manifest import Manifest, Streaming
 from rnnx.runtime.engines.base import Run
 from rnnx.runtime.engines.fused import FusedEngine
-from rnnx.runtime.inputs.ragged import Batch, Outputs
+from rnnx.runtime.inputs.ragged import Array, Batch, Outputs
 from rnnx.runtime.streams.state import StateLayout
 
 _STARTED = "started"  # The state that tells a stream's first chunk from the later ones.
@@ -33,6 +33,13 @@ class Carrier(abc.ABC):
     @abc.abstractmethod
     def run(self, held: Sequence[bytes], batch: Batch) -> tuple[Outputs, Sequence[bytes]]:
         """Returns the outputs and what the streams hold next. A failure changes no state."""
+
+    def run_array(self, held: bytes, chunk: Array) -> dict[str, Array] | None:
+        """Pushes one unchecked chunk, if there is a faster way to than `run`.
+
+        Returns None, and changes nothing, for a chunk that needs converting or may be invalid.
+        """
+        return None
 
 
 class GraphCarrier(Carrier):
@@ -81,10 +88,16 @@ class _NativeStream(bytes):
 class FusedCarrier(Carrier):
     """A stream holds a stream of the C interface, whose state the kernels update in place."""
 
-    def __init__(self, engine: FusedEngine, layout: StateLayout) -> None:
+    def __init__(self, engine: FusedEngine, layout: StateLayout, chunks: Manifest) -> None:
         self._engine, self._initial = engine, layout.initial
         # The native model is the bare network, whose state always ends with the flag.
         self._flag = b"" if _STARTED in (layout.dtype.names or ()) else np.float32(1).tobytes()
+        # The library checks a chunk's values, but knows neither the limits nor the padding id.
+        spec, limits, streaming = chunks.sequence, chunks.limits, engine.manifest.stream
+        self._dtype, self._item_shape = spec.numpy_dtype, spec.item_shape
+        self._lengths = range(0)
+        if streaming and not spec.ends_rows and limits.min_length == streaming.frame:
+            self._lengths = range(limits.min_length, limits.max_length + 1, streaming.frame)
 
     def hold(self, record: bytes) -> bytes:
         library, pointer = native.library(), ctypes.c_void_p()
@@ -103,3 +116,8 @@ class FusedCarrier(Carrier):
 
     def run(self, held: Sequence[bytes], batch: Batch) -> tuple[Outputs, Sequence[bytes]]:
         return self._engine.run(batch, b"".join(held)), held
+
+    def run_array(self, held: bytes, chunk: Array) -> dict[str, Array] | None:
+        shape = chunk.shape
+        fits = shape and shape[0] in self._lengths and shape[1:] == self._item_shape
+        return self._engine.push_one(held, chunk) if fits and chunk.dtype is self._dtype else None

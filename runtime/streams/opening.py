@@ -76,7 +76,7 @@ class LazyStreams:
                 check_pushes(bundle, name, Streams(chunks, layout, carrier))
 
         if isinstance(engine, FusedEngine):
-            check(fused := FusedCarrier(engine, layout))
+            check(fused := FusedCarrier(engine, layout, chunks.manifest))
             return Streams(chunks, layout, fused)
         if bundle:
             engine = open_engine(name, bundle.for_streams(), _for_streams(self._options))

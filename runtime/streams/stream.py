@@ -16,6 +16,7 @@ from rnnx.runtime.streams.chunks import Chunks
 from rnnx.runtime.streams.state import StateLayout
 
 _STREAM_CLOSED = "the stream is closed; open another with model.stream()"
+_TWICE = "the stream is given twice; join its chunks, or push them one after the other"
 
 
 class Stream:
@@ -38,8 +39,11 @@ class Stream:
         states are left out of the inputs. After an error, the stream is as it was.
         """
         with self._turn:
-            held, owner = self._held, self._open_owner()
-            carrier = owner._open_carrier()
+            held, owner = self._held, self._owner or self._open_owner()
+            carrier = owner._carrier or owner._open_carrier()
+            plain = type(chunk) is np.ndarray and outputs is None and not inputs
+            if plain and (answer := carrier.run_array(held, chunk)):
+                return answer
             batch = owner.chunks.one(chunk, inputs, outputs)
             results, (self._held,) = carrier.run((held,), batch)
         return owner.chunks.format(results, batch.wanted)[0]
@@ -103,14 +107,21 @@ class Streams:
         self, streams: Any, chunks: Any, inputs: dict[str, Any], outputs: Any = None
     ) -> list[dict[str, Any]]:
         """Takes all three steps, for the arguments of `Model.push`."""
-        if type(streams) is not list:
-            if isinstance(streams, Mapping | set | str) or not np.iterable(streams):
-                raise InputError(f"give a list of streams, not {type(streams).__name__}")
-            streams = list(streams)
-        if not streams and not inputs and isinstance(chunks, list | tuple) and not chunks:
-            return []
-        batch = self.chunks.many(len(streams), chunks, inputs, outputs)
-        return self.format(self.run(streams, batch), batch.wanted) if streams else []
+        batch = self._batch(streams, chunks, inputs, outputs)
+        return self.format(self.run(batch.streams, batch), batch.wanted) if batch else []
+
+    def check_many(
+        self, streams: Any, chunks: Any, inputs: dict[str, Any], outputs: Any = None
+    ) -> Batch | None:
+        """Validates the arguments of `Model.push`. Returns None if there are no streams."""
+        batch = self._batch(streams, chunks, inputs, outputs)
+        seen = set()
+        for row, stream in enumerate(batch.streams if batch else ()):
+            self.check_stream(stream, row)
+            if stream in seen:
+                raise InputError(_TWICE, row)
+            seen.add(stream)
+        return batch
 
     def check(self, chunk: Any, inputs: dict[str, Any], outputs: Any = None) -> Batch:
         """Validates the arguments of `Stream.push`. The batch may share the caller's arrays."""
@@ -160,14 +171,25 @@ class Streams:
     def close(self) -> None:
         self._carrier = None
 
+    def _batch(
+        self, streams: Any, chunks: Any, inputs: dict[str, Any], outputs: Any
+    ) -> Batch | None:
+        """Validates the chunks. `run` checks the streams themselves, as it takes their turns."""
+        if isinstance(streams, Mapping | set | str) or not np.iterable(streams):
+            raise InputError(f"give a list of streams, not {type(streams).__name__}")
+        streams = list(streams)
+        if not streams and not inputs and isinstance(chunks, list | tuple) and not chunks:
+            return None
+        batch = self.chunks.many(len(streams), chunks, inputs, outputs)
+        batch.streams = streams
+        return batch if streams else None
+
     def _wait_for(self, streams: Sequence[Stream], row: int) -> None:
         """Waits for a stream that was not free. Holding no other meanwhile rules out a deadlock."""
         stream = streams[row]
         self.check_stream(stream, row)
         if stream in streams[:row]:
-            raise InputError(
-                "the stream is given twice; join its chunks, or push them one after the other", row
-            )
+            raise InputError(_TWICE, row)
         with stream._turn:
             pass
 
