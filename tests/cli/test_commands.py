@@ -122,7 +122,7 @@ def test_build_takes_profiles_and_the_plan_serves_every_command(run, bundle, mac
 
 def test_export_in_fp16_says_what_each_check_shows(run):
     report = run("export", "--model", "rnn", "--precision", "fp16", "--max-length", 40).stdout
-    assert report.split()[2:12:2] == ["fp32", "graph", "lowered", "rounded", "cpu"]
+    assert report.split()[2:14:2] == ["fp32", "graph", "lowered", "rounded", "kernels", "cpu"]
     assert "which runs an fp16 recurrence in fp32" in report
     assert "rnn, fp16" in run("inspect", "rnn.rnnx").stdout
 
