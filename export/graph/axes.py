@@ -1,0 +1,335 @@
+"""Finds the batch and time axes of every value in a graph, and the nodes that mix steps.
+
+Both are found by running the graph, so they hold for any operator and any exporter. An axis is
+known by how its size follows the input's. To see which nodes mix steps, every node is cut off from
+the others and run on noise: first on all of it, and then on only its earlier or its later steps.
+"""
+
+import bisect
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from rnnx.export.graph.emitter import is_used
+from rnnx.export.graph.layer_names import layer_of
+from rnnx.export.parity.probes import Draw, Feed, full_probe
+from rnnx.runtime.bundle.manifest import Manifest
+from rnnx.runtime.engines.ort import import_onnxruntime
+from rnnx.runtime.errors import first_line
+from rnnx.runtime.inputs.ragged import Array
+
+
+class Obstacle(Exception):  # noqa: N818  It is a finding about the model, and not an error.
+    """A pass cannot be applied to this graph. The message says why, for the user."""
+
+    @classmethod
+    def at(cls, node: ir.Node, reason: str) -> "Obstacle":
+        return cls(f"{layer_of(node)} {reason}")
+
+
+class Steps(NamedTuple):
+    """The size of a time axis, as a function of the input's length. See `TensorSpec.steps`."""
+
+    scale: int
+    shift: int
+    stride: int
+    offset: int
+
+    def at(self, length: int) -> int:
+        return self.scale * ((length + self.shift) // self.stride) + self.offset
+
+    @property
+    def extra(self) -> int:
+        """The steps beyond those that whole strides of the input give, such as padding."""
+        return self.at(0)
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The axes of a value. The batch axis may hold several entries for each row, or its steps."""
+
+    shape: tuple[int, ...]  # In the longer of the two runs.
+    dtype: ir.DataType
+    batch: int | None
+    time: dict[int, Steps]
+    rows_outermost: bool  # Whether a row's steps lie together, if one axis holds rows and steps.
+
+
+class GraphAxes:
+    """What running a graph shows about it. Values are known by name, so a pass may replace them.
+
+    The graph must have no functions or unused nodes. It is run on `rows` rows of `long` steps, and
+    on their first `short` steps. Both are multiples of `frame`, the stride of the whole graph.
+    """
+
+    def __init__(self, model: ir.Model, manifest: Manifest, draw: Draw) -> None:
+        if len(manifest.axes) > 1:
+            raise Obstacle("its inputs have more than one time axis")
+        self._model, self._manifest, self._draw = model.clone(), manifest, draw
+        self.rows = min(2, manifest.limits.max_batch)
+        self._run = recorder(self._model)
+        self._shapes = functools.cache(self._shapes_at)
+        steps = self._find_steps()
+        self.frame = frame = math.lcm(*(s.stride for own in steps.values() for s in own.values()))
+        self.short = -(-self._start // frame) * frame
+        self.long = self.short + max(4, 8 // frame) * frame
+        if self._shapes(self.long) is None:  # A table of positions may end before that.
+            self.long = max(self.short + frame, self._end // frame * frame)
+        probe = full_probe("", manifest.inputs, draw, self.rows, {"time": self.long})
+        first_steps = {"time": probe.masks["time"] & (np.arange(self.long) < self.short)}
+        shorter = replace(probe, masks=first_steps).take(range(self.rows), trim=True)
+        self.in_long_run, self.in_short_run = self._run(probe.feed), self._run(shorter.feed)
+        self._axes: dict[str, Axes] = {}
+        self._describe(steps)
+        self._trace_sources()
+
+    def __getitem__(self, value: ir.Value) -> Axes:
+        return self._axes[str(value.name)]
+
+    def time(self, value: ir.Value | None) -> dict[int, Steps]:
+        """Returns a value's time axes, of which an absent value has none."""
+        axes = self._axes.get(str(value and value.name))
+        return axes.time if axes else {}
+
+    def holds_data(self, value: ir.Value | None) -> bool:
+        """Returns whether a value depends on the inputs' values, and not just on their sizes."""
+        return value is not None and value.name in self._data
+
+    def knows_lengths(self, value: ir.Value | None) -> bool:
+        """Returns whether a value holds no data, and comes from the model's own lengths or mask."""
+        return value is not None and value.name in self._from_lengths
+
+    def varies(self, value: ir.Value | None) -> bool:
+        """Returns whether a value differs between the two runs."""
+        name = str(value and value.name)
+        short, long = self.in_short_run.get(name), self.in_long_run.get(name)
+        return short is not None and long is not None and not _close(short, long)
+
+    def counted(self, value: ir.Value) -> Steps | None:
+        """Returns the time axis whose size is in every element of this value, if there is one."""
+        if self.time(value) or not self.varies(value):
+            return None
+        short, long = self.in_short_run[str(value.name)], self.in_long_run[str(value.name)]
+        kinds = dict.fromkeys(s for axes in self._axes.values() for s in axes.time.values())
+        fits = (s for s in kinds if (short == s.at(self.short)).all())
+        return next((s for s in fits if (long == s.at(self.long)).all()), None)
+
+    def reads_ahead(self, node: ir.Node) -> bool:
+        """Returns whether a node's result changes when its inputs lose their last steps."""
+        return any(value.name in self._mixed[0] for value in node.outputs)
+
+    def reads_back(self, node: ir.Node) -> bool:
+        """Returns whether a node's result changes when its inputs lose their first steps."""
+        return any(value.name in self._mixed[1] for value in node.outputs)
+
+    def awaits_later_steps(self, value: ir.Value) -> bool:
+        """Returns whether later input changes a value's steps so far, right padding apart."""
+        if not (time := self.time(value)) or not self.holds_data(value):
+            return False
+        name = str(value.name)
+        sizes = {axis: s.at(self.short) - max(s.extra, 0) for axis, s in time.items()}
+        short, long = (self._cut(name, r[name], sizes) for r in self._both_runs)
+        return not _close(short, long)
+
+    @property
+    def _both_runs(self) -> tuple[Feed, Feed]:
+        return self.in_short_run, self.in_long_run
+
+    def _shapes_at(self, length: int, more_rows: int = 0) -> dict[str, tuple[int, ...]] | None:
+        rows, time = self.rows + more_rows, {"time": length}
+        try:
+            values = self._run(full_probe("", self._manifest.inputs, self._draw, rows, time).feed)
+        except Obstacle:
+            return None
+        return {name: array.shape for name, array in values.items()}
+
+    def _find_steps(self) -> dict[str, dict[int, Steps]]:
+        """Returns the formula of each axis that grows with the input's length."""
+        limits = self._manifest.limits
+        strides = [spec.steps[2] for spec in self._manifest.outputs if spec.steps]
+        start = max(4, 2 * limits.min_length, _largest_stride(self._model.graph), *strides)
+        self._start, self._end = start, 4 * start
+        if self._shapes(self._end) is None:
+            self._start = max(limits.min_length, limits.max_length // 4)
+            self._end = limits.max_length
+        first, last = self._shapes(self._start), self._shapes(self._end)
+        if first is None or last is None:
+            raise Obstacle("its graph does not run at every length")
+        found: dict[str, dict[int, Steps]] = {}
+        for name, shape in first.items():
+            pairs = enumerate(zip(shape, last[name], strict=False))
+            found[name] = {axis: self._fit(name, axis) for axis, (a, b) in pairs if a != b}
+        return found
+
+    def _fit(self, name: str, axis: int) -> Steps:
+        """Finds a formula from the first two lengths at which an axis grows."""
+
+        def size(length: int) -> int:
+            shapes = self._shapes(length)
+            return shapes[name][axis] if shapes else -1
+
+        def next_jump(after: int) -> int:
+            if size(after + 1) > size(after):
+                return after + 1
+            return bisect.bisect(range(self._end + 1), size(after), after + 1, key=size)
+
+        first = next_jump(self._start)
+        second = next_jump(first)
+        scale, stride = size(second) - size(first), second - first
+        steps = Steps(scale, -first % stride, stride, 0)
+        steps = steps._replace(offset=size(first) - steps.at(first))
+        if scale < 1 or any(
+            steps.at(length) != size(length) for length in (self._start, self._end)
+        ):
+            node = next(n for n in self._model.graph if any(v.name == name for v in n.outputs))
+            raise Obstacle.at(node, "gives a number of steps that follows no regular rule")
+        return steps
+
+    def _describe(self, steps: dict[str, dict[int, Steps]]) -> None:
+        graph, fewer = self._model.graph, self._shapes(self._start) or {}
+        more = self._shapes(self._start, 1) if self.rows > 1 else fewer
+        if more is None:
+            raise Obstacle("its graph does not run on every number of rows")
+        for value in (*graph.inputs, *(v for node in graph for v in node.outputs)):
+            if (array := self.in_long_run.get(name := str(value.name))) is None:
+                continue
+            pairs = enumerate(zip(fewer[name], more[name], strict=False))
+            batch, time = next((axis for axis, (a, b) in pairs if a != b), None), steps[name]
+            outermost = batch is not None and batch < min(time, default=0)
+            if batch in time:  # Reshaping keeps the order in which the rows and steps were.
+                scale, shift, stride, offset = time[batch]
+                time[batch] = Steps(scale // self.rows, shift, stride, offset // self.rows)
+                node = value.producer()
+                sources = (self[v] for v in (node.inputs if node else ()) if v and self.time(v))
+                outermost = next((s.rows_outermost for s in sources if s.batch is not None), False)
+            dtype = ir.DataType.from_numpy(array.dtype)
+            self._axes[name] = Axes(array.shape, dtype, batch, time, outermost)
+
+    def _trace_sources(self) -> None:
+        inputs = self._manifest.inputs
+        self._data = {spec.name for spec in inputs if not spec.derived}
+        self._from_lengths = {spec.name for spec in inputs if spec.derived}
+        for node in self._model.graph:
+            sources = {value.name for value in inputs_of(node)}
+            for value in node.outputs if node.op_type not in ("Shape", "Size") else ():
+                if sources & self._data and not self.counted(value):
+                    self._data.add(str(value.name))
+                elif sources & (self._data | self._from_lengths):  # A model may count its ids.
+                    self._from_lengths.add(str(value.name))
+
+    @functools.cached_property
+    def _mixed(self) -> list[set[str]]:
+        """The values that change when their node loses the last steps, and the first steps."""
+        apart, given = self._model.clone(), {v.name: v.name for v in self._model.graph.inputs}
+        results = [v for node in apart.graph for v in node.outputs if v.name in self._axes]
+        compared = {str(v.name) for v in results if self.holds_data(v) and is_used(v)}
+        for value in (value for value in results if value.name in compared):
+            stand_in = ir.val(f"{value.name}/given", self[value].dtype)
+            for node, index in value.uses():
+                node.replace_input_with(index, stand_in)
+            apart.graph.inputs.append(stand_in)
+            given[stand_in.name] = value.name
+        run, rng, mixed = recorder(apart, compared), np.random.default_rng(0), []
+        for from_end in False, True:
+            whole, part = {}, {}
+            for key, name in ((str(key), str(name)) for key, name in given.items()):
+                whole[key], part[key] = self._whole_and_part(name, from_end, rng)
+            wanted, got = run(whole), run(part)
+            kept = {n: self._cut(n, wanted[n], self._short_sizes(n), from_end) for n in compared}
+            mixed.append({name for name in compared if not _close(got[name], kept[name])})
+        return mixed
+
+    def _whole_and_part(
+        self, name: str, from_end: bool, rng: np.random.Generator
+    ) -> tuple[Array, Array]:
+        whole, sizes = self.in_long_run[name], self._short_sizes(name)
+        if name not in self._data:
+            return whole, self.in_short_run[name]
+        if sizes and whole.dtype.kind == "f":
+            # The steps that are dropped are the largest, so that a maximum must notice their loss.
+            whole = 8 * rng.standard_normal(whole.shape, np.float32).astype(whole.dtype)
+            self._window(name, whole, sizes, from_end)[...] /= 8
+        return whole, self._cut(name, whole, sizes, from_end)
+
+    def _short_sizes(self, name: str) -> dict[int, int]:
+        return {axis: steps.at(self.short) for axis, steps in self._axes[name].time.items()}
+
+    def _cut(self, name: str, array: Array, sizes: dict[int, int], from_end: bool = False) -> Array:
+        """Returns a copy of an array's first or last steps."""
+        shape, batch = list(array.shape), self._axes[name].batch
+        for axis, size in sizes.items():
+            shape[axis] = size * (self.rows if axis == batch else 1)
+        return self._window(name, array, sizes, from_end).copy().reshape(shape)
+
+    def _window(self, name: str, array: Array, sizes: dict[int, int], from_end: bool) -> Array:
+        """Returns a view of those steps, in which rows and steps never share an axis."""
+        axes = self._axes[name]
+        for axis, size in sorted(sizes.items(), reverse=True):
+            place = axis
+            if axis == axes.batch:
+                both = (self.rows, -1) if axes.rows_outermost else (-1, self.rows)
+                array = array.reshape(*array.shape[:axis], *both, *array.shape[axis + 1 :])
+                place += axes.rows_outermost
+            steps = slice(array.shape[place] - size, None) if from_end else slice(size)
+            array = array[(*[slice(None)] * place, steps)]
+        return array
+
+
+def recorder(model: ir.Model, names: Iterable[str] | None = None) -> Callable[[Feed], Feed]:
+    """Returns a function that runs a graph, and gives these values, or all of its tensors."""
+    if names is None:
+        names = [str(v.name) for node in model.graph for v in node.outputs if v.name]
+    proto, names = ir.to_proto(model), list(names)
+    del proto.graph.output[:], proto.graph.value_info[:]
+    for name in names:
+        proto.graph.output.add(name=name)
+    ort = import_onnxruntime()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    data = proto.SerializeToString()
+    session = functools.cache(lambda: ort.InferenceSession(data, options, ["CPUExecutionProvider"]))
+
+    def run(feed: Feed) -> Feed:
+        try:
+            results = zip(names, session().run(names, feed), strict=True)
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
+            raise Obstacle(f"its graph cannot be analysed ({first_line(error)})") from error
+        return feed | {name: array for name, array in results if isinstance(array, np.ndarray)}
+
+    return run
+
+
+def inputs_of(node: ir.Node) -> Iterator[ir.Value]:
+    """Yields a node's inputs, and the values that the nodes of its subgraphs read."""
+    yield from filter(None, node.inputs)
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            for inner in attribute.as_graph():
+                yield from inputs_of(inner)
+
+
+def _largest_stride(graph: ir.Graph) -> int:
+    """Returns a bound on the stride that convolutions and pooling give any axis."""
+    strides: dict[ir.Value | None, int] = {}
+    for node in graph:
+        before = max((strides.get(value, 1) for value in node.inputs), default=1)
+        own = (
+            1 if node.op_type == "ConvTranspose" else max(node.attributes.get_ints("strides", [1]))
+        )
+        strides |= dict.fromkeys(node.outputs, before * own)
+    return max(strides.values(), default=1)
+
+
+def _close(got: Array, wanted: Array) -> bool:
+    if got.shape != wanted.shape or got.dtype.kind != "f" or not got.size:
+        return np.array_equal(got, wanted)
+    if np.array_equal(got, wanted):
+        return True
+    typical = float(np.median(np.abs(np.nan_to_num(wanted, posinf=0, neginf=0))))
+    return np.allclose(got, wanted, 1e-3, 1e-4 * (1 + typical), equal_nan=True)

@@ -1,0 +1,1 @@
+"""Finds out whether a model can take its input in chunks, and makes the graphs for that."""

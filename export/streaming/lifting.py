@@ -1,0 +1,307 @@
+"""Turns a graph for whole sequences into one for chunks, by lifting what it remembers into states.
+
+In the new graph, each value with a time axis holds the steps of the whole run from the chunk's
+start on. A node that reads no earlier step keeps that true by itself. Each of the others has a rule
+below: a recurrence goes on from its last state, padding on the left becomes the steps that came
+before, and a reduction goes on from its result so far. Padding on the right stays, and the graph's
+own cropping removes what it gave.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from rnnx.export.graph.axes import Axes, Obstacle, Steps, inputs_of
+from rnnx.export.graph.emitter import END, is_used
+from rnnx.export.graph.layer import Layer
+from rnnx.export.graph.time_pass import ARITHMETIC, TimePass, paddings, set_input, set_ints
+from rnnx.export.parity.probes import Draw
+from rnnx.export.streaming.states import LiftedStates
+from rnnx.runtime.bundle.manifest import Manifest, Streaming
+
+_WINDOWS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
+_MEANS = ("ReduceMean", "GlobalAveragePool")
+# For each reduction over time, the operator that joins the results of two chunks.
+_JOINS = {
+    **dict.fromkeys(["ReduceSum", "ReduceSumSquare", "ReduceL1", "MatMul", "Einsum"], "Add"),
+    **dict.fromkeys(["ReduceMax", "GlobalMaxPool"], "Max"),
+    "ReduceMin": "Min",
+}
+
+
+class Lifted(NamedTuple):
+    model: ir.Model
+    stream: Streaming
+
+
+def lift_states(model: ir.Model, manifest: Manifest, draw: Draw, own: dict[str, str]) -> Lifted:
+    """Returns a copy of an fp32 graph for chunks, or raises `Obstacle`. The caller must prove it.
+
+    `own` pairs the states that the model already passes, which are left as they are.
+    """
+    return _LiftingPass(model, manifest, draw).run(own)
+
+
+class _LiftingPass(TimePass):
+    def __init__(self, model: ir.Model, manifest: Manifest, draw: Draw) -> None:
+        super().__init__(model, manifest, draw, "stream")
+        self._states = LiftedStates(self.model.graph, self.op, self.axes.rows)
+        self._own: set[str | None] = set()  # What the model computes from its own states alone.
+        self._sequences = [spec.name for spec in manifest.inputs if spec.role == "step"]
+
+    def run(self, own: dict[str, str]) -> Lifted:
+        nodes = list(self.model.graph)
+        self._require_one_way(nodes)
+        self._own = _reached(nodes, own) - _reached(nodes, self._sequences)
+        rules = {
+            "Pad": self._pad,
+            "Concat": self._concat,
+            "Scan": self._scan,
+            "CumSum": self._cumulative_sum,
+            **dict.fromkeys(_WINDOWS, self._window),
+            **dict.fromkeys([*_JOINS, *_MEANS], self._reduction),
+        }
+        for node in nodes:
+            if self.recurs_over_time(node):
+                self._recurrent(Layer(node))
+            elif self.axes.reads_back(node) and not self._silence_after_first_step(node):
+                rules.get(node.op_type, self._without_time)(node)
+        lifted, pairs = self._states.connect()
+        return Lifted(self.finished(), Streaming(own | pairs, lifted, self.axes.frame))
+
+    def _require_one_way(self, nodes: list[ir.Node]) -> None:
+        for layer in map(Layer, filter(self.recurs_over_time, nodes)):
+            if any(layer.backward):
+                both = len(layer.backward) > 1
+                raise Obstacle.at(layer.node, "is bidirectional" if both else "runs backwards")
+        for node in nodes:
+            if any(map(self.axes.awaits_later_steps, filter(is_used, node.outputs))):
+                raise Obstacle.at(node, "looks at later steps")
+            if any(s.extra < 0 for value in node.outputs for s in self._data_steps(value)):
+                raise Obstacle.at(node, "gives fewer steps than it takes; pad it on the left")
+        for value in self.model.graph.outputs:
+            if any(steps.extra for steps in self.axes.time(value).values()):
+                raise Obstacle(f"the output {value.name} has more steps than its input gives")
+
+    def _data_steps(self, value: ir.Value) -> Iterable[Steps]:
+        return self.axes.time(value).values() if self.axes.holds_data(value) else ()
+
+    def _recurrent(self, layer: Layer) -> None:
+        node, x = layer.node, self.axes[layer.x]
+        self._require_no_padding(node, layer.x)
+        like = replace(x, shape=(1, x.shape[1], layer.units), time={})
+        number = self._states.new_name("hidden").partition(".")[2]
+        node.resize_outputs(1 + len(layer.initial_states))
+        for index, initial in enumerate(layer.initial_states):
+            if initial is None or initial.name not in self._own:
+                name = f"{('hidden', 'cell')[index]}.{number}"
+                state, keep = self._states.carry(name, like, self._unless_zero(initial))
+                set_input(node, 5 + index, state)
+                final = node.outputs[1 + index]
+                final.name = final.name or self.op.new_value().name
+                keep(final)
+
+    def _scan(self, node: ir.Node) -> None:
+        first = len(node.inputs) - node.attributes["num_scan_inputs"].value
+        if any(node.attributes.get_ints("scan_input_directions", [])):
+            raise Obstacle.at(node, "runs backwards")
+        for _, x in self.timed_inputs(node):
+            self._require_no_padding(node, x)
+        for index, (initial, final) in enumerate(
+            zip(node.inputs[:first], node.outputs, strict=False)
+        ):
+            if initial is not None and initial.name not in self._own:
+                if self.axes.time(final):
+                    raise self.unknown_mixing(node)
+                name, like = self._states.new_name("state"), self.axes[final]
+                state, keep = self._states.carry(name, like, self._unless_zero(initial))
+                node.replace_input_with(index, state)
+                keep(final)
+
+    def _window(self, node: ir.Node) -> None:
+        """Gives a convolution or a pooling the steps before the chunk, in place of its padding."""
+        _, x = next(self.timed_inputs(node))
+        axis, attributes = self.only_time_axis(node, x)[0], node.attributes
+        rank, place = len(self.axes[x].shape) - 2, axis - 2
+        pads = list(attributes.get_ints("pads", [0] * 2 * rank))
+        if place < 0:
+            raise self.unknown_mixing(node)
+        if node.op_type == "ConvTranspose":  # What the earlier steps give by themselves is cropped.
+            kernel = attributes.get_ints("kernel_shape") or self.fixed(node.inputs[1]).shape[2:]
+            stride, dilation = (
+                attributes.get_ints(n, [1] * rank) for n in ("strides", "dilations")
+            )
+            count = math.ceil((kernel[place] - 1) * dilation[place] / stride[place])
+            pads[place] += count * stride[place]
+        else:
+            count, pads[place] = pads[place], 0
+        counts_padding = node.op_type != "AveragePool" or attributes.get_int("count_include_pad")
+        if not count or not counts_padding:
+            raise self.unknown_mixing(node)
+        fill = self.constant(-np.inf, self.axes[x].dtype) if node.op_type == "MaxPool" else None
+        node.replace_input_with(0, self._with_history(node, x, count, fill))
+        set_ints(node, "pads", pads)
+
+    def _pad(self, node: ir.Node) -> None:
+        _, x = next(self.timed_inputs(node))
+        axis, _ = self.only_time_axis(node, x)
+        pads, fill, axes = [*node.inputs[1:], None, None][:3]
+        before, after = paddings(node, self.fixed(pads), self.fixed(axes), len(self.axes[x].shape))
+        mode = node.attributes.get_string("mode", "constant")
+        if mode not in ("constant", "edge") or before[axis] < 1:
+            raise Obstacle.at(node, "looks at later steps")
+        initial = self.op.slice(x, axis, 0, 1) if mode == "edge" else self._unless_zero(fill)
+        node.replace_input_with(0, self._with_history(node, x, before[axis], initial))
+        before[axis] = 0
+        node.replace_input_with(1, self.constant(before + after, ir.DataType.INT64))
+        node.resize_inputs(min(3, len(node.inputs)))
+
+    def _concat(self, node: ir.Node) -> None:
+        """Takes whatever is put in front of the steps for padding."""
+        timed = list(self.timed_inputs(node))
+        if len(timed) != 1 or not timed[0][0]:
+            raise Obstacle.at(node, "depends on the position of each step")
+        (index, x), op = timed[0], self.op
+        front, (axis, _) = list(filter(None, node.inputs[:index])), self.only_time_axis(node, x)
+        if any(map(self.axes.time, front)):
+            raise Obstacle.at(node, "depends on the position of each step")
+        if not any(piece.name in self._own for piece in front):
+            count = sum(self._shape(piece)[axis] for piece in front)
+            initial = op.concat(front, axis) if any(map(self._unless_zero, front)) else None
+            rest = [self._with_history(node, x, count, initial), *node.inputs[index + 1 :]]
+            self.change_output(node.outputs[0], lambda _: op.Concat(*rest, axis=axis))
+
+    def _with_history(
+        self, node: ir.Node, x: ir.Value, count: int, initial: ir.Value | None
+    ) -> ir.Value:
+        """Returns a value with the `count` steps before it in front."""
+        axis, steps = self.only_time_axis(node, x)
+        like = _resized(self.axes[x], axis, count)
+        history, keep = self._states.carry(self._states.new_name("history"), like, initial)
+        joined = self.op.Concat(history, x, axis=axis)
+        keep(self.op.slice(joined, axis, -count - steps.extra, -steps.extra or END))
+        return joined
+
+    def _cumulative_sum(self, node: ir.Node) -> None:
+        _, x = next(self.timed_inputs(node))
+        axis = self._require_no_padding(node, x)
+        like = _resized(self.axes[x], axis, 1)
+        before, keep = self._states.carry(self._states.new_name("total"), like)
+        self.change_output(node.outputs[0], lambda sums: self.op.Add(sums, before))
+        keep(self.op.slice(self.op.Add(node.outputs[0], before), axis, -1, END))
+
+    def _reduction(self, node: ir.Node) -> None:
+        op, result, like = self.op, node.outputs[0], self.axes[node.outputs[0]]
+        _, x = next(self.timed_inputs(node))
+        axis, join = self._require_no_padding(node, x), _JOINS.get(node.op_type)
+        if like.time:
+            raise self.unknown_mixing(node)
+
+        def so_far(chunk: ir.Value) -> ir.Value:
+            name = self._states.new_name("total")
+            before, keep = self._states.carry(name, like, chunk if join in ("Max", "Min") else None)
+            if join:
+                total = op.node(join, [before, chunk], {})[0]
+            else:  # A mean is kept as a mean, which unlike a sum does not outgrow its precision.
+                steps = op.cast(self.size(x, axis), op.dtype)
+                share = op.cast(op.Div(steps, self._steps_so_far(steps, like)), like.dtype)
+                total = op.Add(before, op.Mul(op.Sub(chunk, before), share))
+            keep(total)
+            return total
+
+        self.change_output(result, so_far)
+
+    def _without_time(self, node: ir.Node) -> None:
+        """Handles a node that divides by the length, say, or that reads only the first step."""
+        results = list(filter(is_used, node.outputs))
+        timed = any(map(self.axes.time, results))
+        if node.op_type in ARITHMETIC and not timed:
+
+            def total(count: ir.Value, steps: Steps, like: Axes) -> ir.Value:
+                shaped = self.per_row(count, like) if self.axes[count].batch is not None else count
+                return self._steps_so_far(self.op.cast(shaped, self.op.dtype), like)
+
+            self.recount(node, total)
+        elif timed and not all(map(self.axes.holds_data, filter(self.axes.time, node.inputs))):
+            raise Obstacle.at(node, "depends on the position of each step")
+        elif self.axes.reads_ahead(node):
+            raise Obstacle.at(node, f"needs all steps at once ({node.op_type})")
+        elif timed:
+            raise self.unknown_mixing(node)
+        else:
+            for result in results:
+                self._hold(result)
+
+    def _hold(self, result: ir.Value) -> None:
+        """Keeps what the first chunk gave for a value."""
+        name, like = self._states.new_name("first"), self.axes[result]
+
+        def first(chunk: ir.Value) -> ir.Value:
+            state, keep = self._states.carry(name, like, chunk)
+            keep(state)
+            return state
+
+        self.change_output(result, first)
+
+    def _steps_so_far(self, steps: ir.Value, like: Axes) -> ir.Value:
+        """Adds up a number of steps, into a shape that broadcasts over a value with these axes."""
+        shape = tuple(size if axis == like.batch else 1 for axis, size in enumerate(like.shape))
+        like = replace(like, shape=shape, dtype=self.op.dtype)
+        before, keep = self._states.carry(self._states.new_name("steps"), like)
+        keep(total := self.op.Add(before, steps))
+        return total
+
+    def _silence_after_first_step(self, node: ir.Node) -> bool:
+        """Zeroes a value in later chunks if it has only a first step, and returns whether any did.
+
+        This is how the initial state of an LSTM with a projection enters its graph.
+        """
+        found = False
+        for value in dict.fromkeys(filter(self.axes.time, [*node.inputs, *node.outputs])):
+            assert value is not None
+            steps = np.moveaxis(
+                self.axes.in_long_run[str(value.name)], min(self.axes.time(value)), 0
+            )
+            if (
+                steps[0].any()
+                and not steps[1:].any()
+                and (like := self.axes[value]).batch is not None
+            ):
+                found = True
+                if value.name not in self._own:
+                    started, zero = self._states.has_started(like), self.constant(0, like.dtype)
+                    self.change_output(value, lambda v: self.op.Where(started, zero, v))  # noqa: B023
+        return found
+
+    def _require_no_padding(self, node: ir.Node, x: ir.Value) -> int:
+        """Returns the time axis of a value, which must hold the chunk's steps and no others."""
+        axis, steps = self.only_time_axis(node, x)
+        if steps.extra:
+            raise Obstacle.at(node, "runs over padding as well as over the steps")
+        return axis
+
+    def _unless_zero(self, value: ir.Value | None) -> ir.Value | None:
+        if value is None or self.axes.holds_data(value):
+            return value
+        return None if (array := self.fixed(value)) is not None and not array.any() else value
+
+    def _shape(self, value: ir.Value) -> tuple[int, ...]:
+        array = self.fixed(value)
+        return self.axes[value].shape if array is None else tuple(array.shape)
+
+
+def _resized(axes: Axes, axis: int, size: int) -> Axes:
+    return replace(axes, shape=(*axes.shape[:axis], size, *axes.shape[axis + 1 :]), time={})
+
+
+def _reached(nodes: list[ir.Node], inputs: Iterable[str]) -> set[str | None]:
+    """Returns the names of these inputs, and of all that is computed from their values."""
+    names: set[str | None] = set(inputs)
+    for node in nodes:
+        if node.op_type != "Shape" and any(value.name in names for value in inputs_of(node)):
+            names |= {value.name for value in node.outputs if value.name}
+    return names
