@@ -6,12 +6,14 @@
 #include <cstdlib>
 
 #include "engines/padding.hpp"
+#include "operator/ort_api.hpp"
 
 namespace rnnx {
 namespace {
 
-// Larger sub-batches only add padding and overflow the cache.
-constexpr size_t kMostRows = 32, kMostTokens = 8192;
+// Larger sub-batches only add padding and overflow the cache. Short rows may still fill
+// kLeastTokens, or the cost of each run would dominate.
+constexpr size_t kMostRows = 32, kLeastTokens = 512, kMostTokens = 8192;
 
 ONNXTensorElementDataType type_of(const Spec& spec) {
   constexpr ONNXTensorElementDataType kTypes[] = {
@@ -52,8 +54,8 @@ class OrtSession : public PaddingSession {
 
  private:
   bool accepts(const SubBatch& sub_batch) const override {
-    return sub_batch.rows <= kMostRows &&
-           sub_batch.rows * size_t(std::ranges::max(sub_batch.steps)) <= kMostTokens;
+    const size_t steps = std::max(size_t(std::ranges::max(sub_batch.steps)), size_t{1});
+    return sub_batch.rows * steps <= (sub_batch.rows <= kMostRows ? kMostTokens : kLeastTokens);
   }
 
   std::byte* stage(size_t input, size_t bytes) override {
@@ -70,18 +72,26 @@ class OrtSession : public PaddingSession {
                                                  shape.sizes.data(), shape.rank, type_of(spec)));
     }
     outputs_.clear();
-    while (outputs_.size() < outputs.size()) outputs_.emplace_back(nullptr);
+    output_names_.clear();
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (!wanted(i)) continue;
+      outputs_.emplace_back(nullptr);
+      output_names_.push_back(manifest_.outputs[i].name.c_str());
+    }
+    if (outputs_.empty()) return;
     session_.Run(Ort::RunOptions(nullptr), input_names_.data(), inputs_.data(), inputs_.size(),
                  output_names_.data(), outputs_.data(), outputs_.size());
-    for (size_t i = 0; i < outputs.size(); ++i) {
+    for (size_t i = 0, fetched = 0; i < outputs.size(); ++i) {
+      if (!wanted(i)) continue;
       const Spec& spec = manifest_.outputs[i];
-      const auto found = outputs_[i].GetTensorTypeAndShapeInfo();
+      const Ort::Value& output = outputs_[fetched++];
+      const auto found = output.GetTensorTypeAndShapeInfo();
       if (found.GetElementType() != type_of(spec)) {
         fail(RNNX_INTERNAL, "the graph's ", spec.name, " is not ", name_of(spec.dtype),
              "; export the bundle again");
       }
       Shape(spec, sub_batch).require(spec, found.GetShape());
-      outputs[i] = outputs_[i].GetTensorRawData();
+      outputs[i] = output.GetTensorRawData();
     }
   } catch (const Ort::Exception& error) {
     fail(RNNX_INTERNAL, "ONNX Runtime failed: ", error.what());
@@ -90,19 +100,25 @@ class OrtSession : public PaddingSession {
   Ort::Session& session_;
   const Ort::MemoryInfo host_ = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
   const std::vector<const char*> input_names_ = names_of(manifest_.inputs);
-  const std::vector<const char*> output_names_ = names_of(manifest_.outputs);
+  std::vector<const char*> output_names_;
   std::vector<std::vector<std::byte>> staged_;
   std::vector<Ort::Value> inputs_, outputs_;
 };
 
 class OrtEngine : public Engine {
  public:
-  OrtEngine(const Manifest& manifest, std::string_view graph, int threads) : manifest_(manifest) {
-    Ort::SessionOptions options;
-    options.SetIntraOpNumThreads(threads);
-    options.SetLogSeverityLevel(ORT_LOGGING_LEVEL_FATAL);
-    session_ = Ort::Session(environment_, graph.data(), graph.size(), options);
+  OrtEngine(const Manifest& manifest, const Bundle& bundle, const rnnx_options& options)
+      : manifest_(manifest) {
     target = "ONNX Runtime " + Ort::GetVersionString();
+    if (manifest.kernels) {
+      try {
+        open_with_kernels(bundle, options);
+        return;
+      } catch (const Ort::Exception& error) {
+        warning = join("rnnx's kernels do not load, so the plain graph runs: ", error.what());
+      }
+    }
+    open(*bundle.graph(kGraph, manifest), settings(options));
   }
 
   std::unique_ptr<Session> open_session() const override {
@@ -110,7 +126,30 @@ class OrtEngine : public Engine {
   }
 
  private:
-  const Manifest& manifest_;
+  static Ort::SessionOptions settings(const rnnx_options& options) {
+    Ort::SessionOptions made;
+    made.SetIntraOpNumThreads(options.threads);
+    made.SetLogSeverityLevel(ORT_LOGGING_LEVEL_FATAL);
+    return made;
+  }
+
+  void open(std::string_view graph, const Ort::SessionOptions& chosen) {
+    session_ = Ort::Session(environment_, graph.data(), graph.size(), chosen);
+  }
+
+  void open_with_kernels(const Bundle& bundle, const rnnx_options& options) {
+    Ort::SessionOptions chosen = settings(options);
+    Ort::ThrowOnError(RegisterCustomOps(chosen, OrtGetApiBase()));
+    chosen.AddConfigEntry("rnnx.threads", std::to_string(options.threads).c_str());
+    if (options.cpu_isa) chosen.AddConfigEntry("rnnx.cpu_isa", options.cpu_isa);
+    open(*bundle.graph(kKernelGraph, manifest_), chosen);
+    target += " with rnnx's kernels";
+    if (!manifest_.kernels->lengths) return;
+    manifest_.ignores_padding = true;
+    manifest_.inputs.push_back({kKernelLengths, Role::lengths, RNNX_INT32, {0}, 0, {}});
+  }
+
+  Manifest manifest_;  // It describes the graph that runs, which may take lengths as well.
   const Ort::Env environment_ = start();
   mutable Ort::Session session_{nullptr};  // Run is thread-safe.
 };
@@ -119,7 +158,7 @@ class OrtEngine : public Engine {
 
 std::unique_ptr<const Engine> open_ort(const Manifest& manifest, const Bundle& bundle,
                                        const rnnx_options& options) try {
-  return std::make_unique<OrtEngine>(manifest, *bundle.file(kGraph), options.threads);
+  return std::make_unique<OrtEngine>(manifest, bundle, options);
 } catch (const Ort::Exception& error) {
   fail(RNNX_INTERNAL, "ONNX Runtime cannot load the graph: ", error.what());
 }

@@ -76,6 +76,7 @@ void Shape::require(const Spec& spec, std::span<const int64_t> actual) const {
 }
 
 void PaddingSession::run(const Call& call) {
+  destinations_ = call.outputs;
   order_.resize(call.rows);
   std::iota(order_.begin(), order_.end(), 0);
   std::ranges::sort(order_, std::greater(), [&](size_t row) { return steps_of(call, row); });
@@ -88,7 +89,7 @@ void PaddingSession::run(const Call& call) {
   }
   for (std::span<const size_t> left = order_; !left.empty();) {
     const SubBatch sub_batch = gather(call, left);
-    for (size_t i = 0; i < call.inputs.size(); ++i) pad(call, i, sub_batch, left.data());
+    for (size_t i = 0; i < manifest_.inputs.size(); ++i) pad(call, i, sub_batch, left.data());
     execute(sub_batch, results_);
     for (size_t i = 0; i < call.outputs.size(); ++i) collect(call, i, sub_batch, left.data());
     left = left.subspan(sub_batch.rows);
@@ -140,7 +141,7 @@ void PaddingSession::pad(const Call& call, size_t input, const SubBatch& sub_bat
 
 void PaddingSession::collect(const Call& call, size_t output, const SubBatch& sub_batch,
                              const size_t* rows) {
-  if (!call.outputs[output]) return;
+  if (!wanted(output)) return;
   const Spec& spec = manifest_.outputs[output];
   const Layout layout(spec, Shape(spec, sub_batch));
   const View result{results_[output], spec.dtype};

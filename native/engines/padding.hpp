@@ -43,6 +43,10 @@ class PaddingSession : public Session {
   // stay valid until the next run.
   virtual void execute(const SubBatch& sub_batch, std::span<const void*> outputs) = 0;
 
+  // Returns whether the call that is running asked for one of the manifest's outputs.
+  bool wanted(size_t output) const { return destinations_[output]; }
+
+  // It may have lengths or masks after the inputs of a call's own manifest.
   const Manifest& manifest_;
 
  private:
@@ -50,6 +54,7 @@ class PaddingSession : public Session {
   void pad(const Call& call, size_t input, const SubBatch& sub_batch, const size_t* rows);
   void collect(const Call& call, size_t output, const SubBatch& sub_batch, const size_t* rows);
 
+  std::span<void* const> destinations_;
   std::vector<size_t> order_;
   std::vector<const void*> results_;
   std::vector<std::vector<size_t>> starts_;  // For each output, each row's first item.

@@ -10,6 +10,7 @@
 namespace {
 
 namespace ort = rnnx::ort;
+using ort::CustomOp;
 
 // Maps one of the header's types to the type that rnnx declares in its place.
 template <typename T>

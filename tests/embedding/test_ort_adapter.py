@@ -1,16 +1,23 @@
 """The C interface on real ONNX Runtime, with a bundle that has every kind of tensor."""
 
+import subprocess
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import rnnx
+from rnnx.benchmarks.layer_models import Denoiser, Shape
 from rnnx.runtime.inputs.ragged import Batch, Ragged
 
 from support import c_api, handmade
 from support.bundle_edits import resealed, unknown_operator, wrong_weights
+from support.comparing import assert_rows_match
 from support.reference import assert_close
 from support.shared_data import ROOT
+from support.user_models import KINDS
 
 pytestmark = pytest.mark.slow
 FROZEN = ROOT / "tests/frozen/format-1.rnnx"
@@ -129,3 +136,47 @@ def test_a_graph_that_is_not_the_manifests_is_refused_in_silence(
     with pytest.raises(c_api.Failure, match=cause) as refusal:
         c_api.Handle(library, resealed(general, tmp_path / "m", **edits), "ort")
     assert (refusal.value.status, *capfd.readouterr()) == (status, "", "")
+
+
+def test_the_operators_declarations_agree_with_onnx_runtimes_header(prefix):
+    (header,) = (prefix.parent / "onnxruntime/include").rglob("onnxruntime_c_api.h")
+    source = ROOT / "native/tests/ort_api_test.cpp"
+    flags = "-std=c++20", "-fsyntax-only", f"-I{ROOT}/native", f"-isystem{header.parent}"
+    subprocess.run(["c++", *flags, source], check=True)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_our_kernels_give_c_the_bits_that_they_give_python(precision, library, exported):
+    shape = Shape("", Denoiser, 64, 8, ())
+    options = {"precision": precision, "max_batch": 8, "max_length": 20}
+    path = exported(
+        f"denoiser {precision}", shape.build(), example=shape.arguments(3, 7), **options
+    )
+    x, state = (each.numpy() for each in shape.arguments(5, 12).values())
+    rows = [row[:length] for row, length in zip(x, [7, 12, 9, 8, 11], strict=True)]
+    model = c_api.Handle(library, path, "ort", threads=2)
+    assert model.target.endswith("with rnnx's kernels")
+    got = model.run(batch_of({"x": rows, "state": np.ascontiguousarray(state.swapaxes(0, 1))}))
+    steps, last = rnnx.load(path, "ort", threads=1).run(rows, state=state).values()
+    np.testing.assert_array_equal(got["output_0"].values, np.concatenate(steps))
+    np.testing.assert_array_equal(got["output_1"], last.swapaxes(0, 1))
+
+
+def test_if_the_kernel_graph_does_not_load_the_plain_one_runs(library, users_bundle, tmp_path):
+    kind = KINDS["ConvolutionsFirst"]
+    path = resealed(users_bundle("ConvolutionsFirst"), tmp_path / "m", kernels=unknown_operator)
+    model = c_api.Handle(library, path, "ort")
+    assert b"rnnx's kernels do not load, so the plain graph runs" in model.info.passed_over
+    assert "kernels" not in model.target
+    model = c_api.CModel(path, "ort", 1, library)
+    assert_rows_match(model, path, kind.module(), kind.arguments, [9, 17, 16, 9])
+
+
+def test_a_model_with_no_time_axis_runs_any_number_of_rows(library, exported):
+    torch.manual_seed(0)
+    module, x = torch.nn.GRUCell(5, 4).eval(), torch.randn(21, 5)
+    model = c_api.Handle(
+        library, exported("gru cell", module, example=(x[:3],), max_batch=8), "ort"
+    )
+    (got,) = model.run(batch_of({"input": x.numpy()})).values()
+    assert_close(got, module(x).detach().numpy())

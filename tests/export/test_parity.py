@@ -8,8 +8,10 @@ import torch
 from onnx import numpy_helper
 
 import rnnx
-from rnnx.export import ParityError, built_in, export_model, pipeline
-from rnnx.export.graph import cells, fp16
+from rnnx.export import ParityError, built_in, export_model
+from rnnx.export.graph import cells, fp16, kernel_layouts
+from rnnx.export.parity import gate
+from rnnx.export.sources.opening import checked_copy
 from rnnx.models import Rnn
 
 from support import zoo
@@ -54,7 +56,7 @@ def break_an_operator(graph):
 def test_the_unchanged_graph_passes(export_with_graph, tmp_path):
     export_with_graph(lambda graph: None)
     report = json.loads((tmp_path / "m/manifest.json").read_text())["parity"]
-    assert {row["engine"] for row in report} == {"graph", "lowered", "cpu"}
+    assert {row["engine"] for row in report} == {"graph", "lowered", "kernels", "cpu"}
     assert {"largest batch [256 x 4]", "longest row [2 x 50]"} <= {row["probe"] for row in report}
 
 
@@ -143,6 +145,45 @@ def test_a_lowered_graph_that_fails_is_never_stored(
         export_with_graph(lambda graph: None, precision="fp16")
 
 
+def test_a_kernel_graph_that_fails_is_never_stored(
+    export_with_graph, monkeypatch, tmp_path, caplog
+):
+    def with_rows_for_steps(layouts, layer):
+        return kernel_layouts.Steps(layer.x, "bt")
+
+    monkeypatch.setattr(kernel_layouts.Layouts, "input_of", with_rows_for_steps)
+    export_with_graph(lambda graph: None)
+    assert "the graph with rnnx's kernels fails parity and is left out" in caplog.text
+    assert not (tmp_path / "m/kernels.onnx").exists()
+    manifest = json.loads((tmp_path / "m/manifest.json").read_text())
+    assert manifest["kernels"] is None
+    assert "fails parity" in manifest["obstacles"]["kernels"]
+
+
+def test_fp16_computes_in_16_bit_integers_only_if_they_pass(
+    export_with_graph, monkeypatch, tmp_path
+):
+    def arithmetics():
+        export_with_graph(lambda graph: None, precision="fp16")
+        manifest = json.loads((tmp_path / "m/manifest.json").read_text())
+        nodes = onnx.load(tmp_path / "m/kernels.onnx").graph.node
+        (stored,) = (a.s.decode() for n in nodes for a in n.attribute if a.name == "arithmetic")
+        assert stored == manifest["kernels"]["arithmetic"]
+        return stored, manifest["network"].get("quantization")
+
+    untried = {"kernels", "cpu"}
+
+    def failing_once(self, name, run, precision, cases, check=gate.Gate._check):
+        if precision == "fp16" and name in untried:
+            untried.remove(name)
+            return gate.Column(name, problems=["it is too coarse"])
+        return check(self, name, run, precision, cases)
+
+    assert arithmetics() == ("int16", "int16")
+    monkeypatch.setattr(gate.Gate, "_check", failing_once)
+    assert arithmetics() == ("fp32", None)
+
+
 @pytest.mark.slow
 def test_a_state_that_stalls_in_fp16_is_caught_although_the_plain_graph_passes(tmp_path):
     module = Rnn(1, 1, 1, 1, False)
@@ -212,8 +253,8 @@ def test_a_model_that_int8_is_too_coarse_for_is_refused(tmp_path):
 def test_minus_infinity_is_judged_by_its_layer_and_not_by_its_name(name):
     module = torch.nn.Sequential(torch.nn.Embedding(3, 2))
     module.register_parameter(name, torch.nn.Parameter(torch.tensor([[0, -torch.inf]])))
-    assert getattr(pipeline._checked_copy(module), name).isneginf().any()
+    assert getattr(checked_copy(module), name).isneginf().any()
     module[0].register_parameter(name, getattr(module, name))
     delattr(module, name)
     with pytest.raises(rnnx.InputError, match=f"0.{name} holds NaN or infinity"):
-        pipeline._checked_copy(module)
+        checked_copy(module)
