@@ -40,7 +40,8 @@ Info = struct(
     **{"output_count": c_size_t, "outputs": POINTER(POINTER(TensorInfo))},
     **{"label_count": c_size_t, "labels": POINTER(c_char_p)},
     **dict.fromkeys(["min_length", "max_length", "max_batch"], c_int64),
-    tokenizer=c_char_p,
+    **{"tokenizer": c_char_p, "cannot_stream": c_char_p, "frame": c_int64},
+    **{"state_count": c_size_t, "states": POINTER(POINTER(TensorInfo)), "state_bytes": c_size_t},
 )
 
 
@@ -75,7 +76,8 @@ class Handle:
         if status:
             raise Failure(status, self.library.rnnx_last_error().decode())
 
-    def run(self, batch):
+    def run(self, batch, streams=None):
+        """With `streams`, a list of `Stream`, this is a push."""
         try:
             session = self.idle.pop()
         except IndexError:
@@ -83,17 +85,19 @@ class Handle:
             self.check(self.library.rnnx_session_create(self.model, byref(session)))
             weakref.finalize(self, self.library.rnnx_session_free, session)
         try:
-            return self.run_on(session, batch.tensors)
+            return self.run_on(session, batch.tensors, streams, batch.wanted)
         finally:
             self.idle.append(session)
 
-    def run_on(self, session, batch):
-        rows = next(len(t.offsets) - 1 for t in batch.values() if isinstance(t, Ragged))
+    def run_on(self, session, batch, streams=None, wanted=None):
+        rows = len(next(iter(batch.values())))
         inputs = (Tensor * len(batch))(*(tensor(name, given) for name, given in batch.items()))
         described = [info.contents for info in self.info.outputs[: self.info.output_count]]
+        described = [info for info in described if not wanted or info.name.decode() in wanted]
         outputs = (Tensor * len(described))(*(Tensor(info.name) for info in described))
         arguments = c_int64(rows), inputs, c_size_t(len(inputs)), outputs, c_size_t(len(outputs))
-        self.check(self.library.rnnx_session_output_sizes(session, *arguments))
+        sizes = "rnnx_session_output_sizes" if streams is None else "rnnx_session_push_sizes"
+        self.check(self.library[sizes](session, *arguments))
         results = {}
         for index, info in enumerate(described):
             shape, size = info.item_shape[: info.item_rank], outputs[index].size
@@ -103,8 +107,33 @@ class Handle:
                 result = Ragged(result, np.full(rows + 1, -1))
             results[info.name.decode()] = result
             outputs[index] = tensor(info.name.decode(), result)
-        self.check(self.library.rnnx_session_run(session, *arguments))
+        if streams is None:
+            self.check(self.library.rnnx_session_run(session, *arguments))
+        else:
+            handles = (c_void_p * len(streams))(*(each and each.handle for each in streams))
+            push = self.library.rnnx_session_push
+            self.check(push(session, arguments[0], handles, *arguments[1:]))
         return results
+
+
+class Stream:
+    def __init__(self, model):
+        self.model, self.handle = model, c_void_p()
+        model.check(model.library.rnnx_stream_create(model.model, byref(self.handle)))
+        weakref.finalize(self, model.library.rnnx_stream_free, self.handle)
+
+    def reset(self):
+        self.model.check(self.model.library.rnnx_stream_reset(self.handle))
+
+    def save(self):
+        size = c_size_t(self.model.info.state_bytes)
+        saved = ctypes.create_string_buffer(size.value)
+        self.model.check(self.model.library.rnnx_stream_save(self.handle, saved, size))
+        return saved.raw
+
+    def restore(self, saved):
+        restore = self.model.library.rnnx_stream_restore
+        self.model.check(restore(self.handle, saved, c_size_t(len(saved))))
 
 
 def tensor(name, given):
