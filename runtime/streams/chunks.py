@@ -60,7 +60,7 @@ class Chunks:
         except InputError:
             self._explain(named)
             raise
-        if batch.tensors and batch.rows != count:
+        if batch.rows != count:
             raise InputError(
                 f"there are {count} streams and {batch.rows} chunks; give one chunk for each stream"
             )
@@ -87,8 +87,6 @@ class Chunks:
     def _named(
         self, first: Any, inputs: dict[str, Any], outputs: Any
     ) -> tuple[dict[str, Any], tuple[str, ...] | None]:
-        if not self.manifest.inputs and not isinstance(first, Mapping | None):
-            raise InputError("the model takes only its state; push no chunk")
         named, wanted = named_inputs(self.manifest, first, inputs, outputs)
         if named.keys() != self.manifest.data_names:
             raise self._wrong_names(named)
