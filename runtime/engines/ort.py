@@ -14,6 +14,7 @@ import numpy as np
 
 from rnnx.runtime import native
 from rnnx.runtime.bundle.manifest import KERNEL_LENGTHS, Manifest, Steps, TensorSpec
+from rnnx.runtime.bundle.pruning import pruned
 from rnnx.runtime.bundle.reader import GRAPH, KERNEL_GRAPH, Bundle
 from rnnx.runtime.engines.base import ArrayEngine, Options
 from rnnx.runtime.engines.padding import SubBatches
@@ -27,6 +28,7 @@ _log = logging.getLogger("rnnx")
 # `_MIN_TOKENS`, or the cost of each run would dominate.
 _MAX_ROWS = 32
 _MIN_TOKENS, _MAX_TOKENS = 512, 8192
+_MOST_CUTS = 4  # Each has its own copy of the weights that it needs.
 
 # The two packages share a folder, so uninstalling only one would break the other.
 REINSTALL = "run `pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu`"
@@ -66,16 +68,21 @@ class Graph:
     ) -> None:
         """`disabled` names optimizers to skip, and `kernels` registers rnnx's own operator."""
         self.version: str = import_onnxruntime().__version__
-        self._open = functools.partial(_open_session, graph, threads, disabled, kernels)
-        self._session = self._open()
+        self._data, self._settings = graph, (threads, disabled, kernels)
+        self._session = _open_session(graph, *self._settings)
         if threads > 1:
             _threaded_graphs.add(self)
 
     @property
     def session(self) -> Any:
         if self._session is None:
-            self._session = self._open()
+            self._session = _open_session(self._data, *self._settings)
         return self._session
+
+    def cut_to(self, outputs: Sequence[str]) -> "Graph":
+        """Returns a graph that skips the work for the other outputs, if there is much to skip."""
+        smaller = pruned(self._data, outputs)
+        return self if smaller is None else Graph(smaller, *self._settings)
 
     def abandon_session(self) -> None:
         """Leaks the session in a forked child, where freeing it would wait for absent threads."""
@@ -143,7 +150,7 @@ class OrtEngine(ArrayEngine):
             padding = replace(manifest.padding, ignored=True)
             manifest = replace(manifest, inputs=[*manifest.inputs, lengths], padding=padding)
         self._manifest = manifest
-        self._plan = functools.lru_cache(256)(functools.partial(_plan, manifest))
+        self._plan = functools.lru_cache(256)(functools.partial(_plan, manifest, self._graph, {}))
 
     def run(self, batch: Batch) -> Outputs:
         manifest, rows = self._manifest, batch.rows
@@ -210,7 +217,7 @@ class OrtEngine(ArrayEngine):
         return outputs
 
     def _run_graph(self, feed: Mapping[str, Array], plan: "_Plan") -> dict[str, Array]:
-        outputs = self._graph.run(feed, plan.names)
+        outputs = plan.graph.run(feed, plan.names)
         if [(output.shape, output.dtype) for output in outputs] != plan.layouts:
             for name, output, (shape, dtype) in zip(plan.names, outputs, plan.layouts, strict=True):
                 if output.shape != shape:
@@ -225,15 +232,26 @@ class OrtEngine(ArrayEngine):
 class _Plan(NamedTuple):
     """The outputs of one run of the graph, with the shape and the dtype that each must have."""
 
+    graph: Graph
     specs: list[TensorSpec]
     names: list[str]
     layouts: list[tuple[tuple[int, ...], np.dtype[Any]]]
 
 
-def _plan(manifest: Manifest, rows: int, steps: Steps, wanted: tuple[str, ...] | None) -> _Plan:
+def _plan(
+    manifest: Manifest,
+    whole: Graph,
+    cuts: dict[tuple[str, ...], Graph],
+    rows: int,
+    steps: Steps,
+    wanted: tuple[str, ...] | None,
+) -> _Plan:
+    """`cuts` keeps the graph for each of the first few choices of outputs."""
     specs = manifest.chosen_outputs(wanted)
+    if wanted and wanted not in cuts and len(cuts) < _MOST_CUTS:
+        cuts[wanted] = whole.cut_to(wanted)
     layouts = [(spec.shape_for(rows, steps), spec.numpy_dtype) for spec in specs]
-    return _Plan(specs, [spec.name for spec in specs], layouts)
+    return _Plan(cuts.get(wanted or (), whole), specs, [spec.name for spec in specs], layouts)
 
 
 open_engine = OrtEngine
