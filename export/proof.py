@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from rnnx.export.fusion.from_graph import describe_graph
 from rnnx.export.fusion.terms import NotFusable
+from rnnx.export.graph.lengths import with_lengths
 from rnnx.export.graph.variants import Variants
 from rnnx.export.kernel_proof import prove_kernels
 from rnnx.export.parity.gate import Column, Gate
@@ -44,7 +45,10 @@ def with_kernels(gate: Gate, draft: Bundle, variants: Variants) -> tuple[Bundle,
     A bundle can do without that graph, unless nothing else would compute in int8.
     """
     manifest = draft.manifest
-    proof = prove_kernels(variants, manifest.precision, gate.check_kernels)
+    ragged = None
+    if not manifest.padding.ignored and variants.rewritable is not None:
+        ragged = with_lengths(variants.rewritable, manifest, gate.draw)
+    proof = prove_kernels(variants, manifest.precision, gate.check_kernels, ragged)
     if proof.obstacle:
         draft = _unsupported_by("kernels", proof.obstacle, draft)
     if manifest.precision == "int8" and manifest.network is None:

@@ -98,6 +98,16 @@ class Gate:
             self._cases.append(_Case(probe, as_run, expected))
         self._sample_rows = sum(c.probe.rows for c in self._cases if c.probe.title == SAMPLES)
 
+    def draw(self, spec: TensorSpec, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+        """Draws valid values for an input, from the real steps or the rows of the random probes."""
+        small = [case.probe for case in self._cases if case.probe.small]
+        real = [
+            p.values[spec.name][p.masks[spec.axis] if spec.role == "step" else ...] for p in small
+        ]
+        values = np.concatenate(real)
+        drawn: Array = values[rng.integers(len(values), size=shape)]
+        return drawn
+
     def check_graphs(self, variants: Variants) -> tuple[Bundle, list[Column]]:
         """Returns a draft bundle of the graphs, and a column for each, whether or not it passed."""
         columns = {name: self._check_graph(name, data) for name, data in variants.runnable.items()}
@@ -214,10 +224,10 @@ class Gate:
 
     @functools.cached_property
     def _cases_alone(self) -> list[_Case]:
-        """The probes that have padding, apart from the long ones, whose rows are slow to run."""
+        """The padded probes. The longest shows up a model that reads only its last steps."""
         found = []
         for probe in (case.probe for case in self._cases):
-            if not probe.full and (probe.short or probe.title in (EXAMPLE, SAMPLES)):
+            if not probe.full:
                 expected = expect_rows_alone(self._oracle, self._manifest, probe)
                 if probe.title not in (EXAMPLE, SAMPLES):
                     probe = replace(probe, title=f"{probe.title}, rows alone")
