@@ -24,7 +24,7 @@ from rnnx.runtime.errors import first_line
 from rnnx.runtime.inputs.ragged import Array
 
 
-class Obstacle(Exception):  # noqa: N818  It is a finding about the model, and not an error.
+class Obstacle(Exception):
     """A pass cannot be applied to this graph. The message says why, for the user."""
 
     @classmethod

@@ -14,7 +14,7 @@ from rnnx.export.parity.probes import Draw
 from rnnx.runtime.bundle.manifest import Manifest
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow")
-# Returns what stands in for a count of steps, in a shape that broadcasts over a value of these axes.
+# Returns what stands in for a count of steps, in a shape that broadcasts over these axes.
 Recount = Callable[[ir.Value, Steps, Axes], ir.Value]
 
 

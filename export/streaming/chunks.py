@@ -73,7 +73,7 @@ def fed_back(run: Run, manifest: Manifest, feed: Feed, calls: int = 4) -> Feed:
 
 
 def _cuts(rows: int, steps: int, frame: int, shortest: int) -> list[list[int]]:
-    """Returns where each row's chunks start, and its end. The first row's are as short as can be."""
+    """Returns where each row's chunks start, and its end. The first row has the shortest."""
     least, rng, found = -(-shortest // frame), np.random.default_rng(0), []
     for row in range(rows):
         cuts, frames = [0], steps // frame

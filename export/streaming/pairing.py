@@ -40,9 +40,9 @@ def check_stated(manifest: Manifest, stated: Mapping[str, str]) -> None:
                 )
         if not _fits(first := inputs[given], second := outputs[result]):
             raise InputError(
-                f"{result} ({second.dtype} {second.shape_text}) cannot be the next value of {given} "
-                f"({first.dtype} {first.shape_text}); pair a state with an output of its own type "
-                "and shape, which has no time axis"
+                f"{result} ({second.dtype} {second.shape_text}) cannot be the next value of "
+                f"{given} ({first.dtype} {first.shape_text}); pair a state with an output of its "
+                "own type and shape, which has no time axis"
             )
     if len(set(stated.values())) < len(stated):
         raise InputError("state gives one output to several inputs; give each its own")
@@ -118,8 +118,8 @@ class Dataflow:
         doubtful = [g for g, _ in self._open(pairs) if g != names[0] or g in shapes]
         if not rest or (doubtful and len(rest) > 1):
             raise Obstacle(
-                f"it is not clear which output, if any, is the next value of {(doubtful or names)[0]}"
-                "; export it with state= or --state INPUT=OUTPUT"
+                "it is not clear which output, if any, is the next value of "
+                f"{(doubtful or names)[0]}; export it with state= or --state INPUT=OUTPUT"
             )
         if not pairs:
             raise Obstacle("it has no time axis, and returns no state that it also takes")

@@ -152,7 +152,7 @@ class _StreamProof:
         return self._gate.check(name, lambda f: in_chunks(run, manifest, f, lengths), precision)
 
     def _probes(self) -> Iterator[Probe]:
-        """Yields batches with no padding. A lower precision needs many rows, to count its changes."""
+        """Yields batches with no padding. A lower precision needs many rows to count changes."""
         manifest, frame = self._manifest, self._stream.frame
         most = manifest.limits.max_batch
         many = min(most, 6 if self._precision == "fp32" else 256)
