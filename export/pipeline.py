@@ -14,9 +14,11 @@ from torch import nn
 from rnnx.export.built_in import BuiltInExport
 from rnnx.export.fusion.from_module import check_layers
 from rnnx.export.options import ExportOptions
+from rnnx.export.parity.probes import draw_noise
 from rnnx.export.publish import checked_destination, publish
 from rnnx.export.samples import sample_probes
 from rnnx.export.sources.opening import checked_copy, open_source
+from rnnx.export.streaming.proof import with_streams
 from rnnx.export.user_model import UserModelExport
 from rnnx.models import AttBiLSTM, BiGRU, Rnn
 from rnnx.models.base import RecurrentModel
@@ -99,6 +101,8 @@ def export_model(
         probes = sample_probes(samples, export.manifest, export.oracle, export.to_feed, tokenizer)
 
     draft = export.run(probes)
+    draw = export.draw if isinstance(export, UserModelExport) else draw_noise
+    draft = with_streams(draft, export.graph, export.oracle, draw, options.state)
     files = {**files, **draft.files}
     manifest = replace(
         draft.manifest,
