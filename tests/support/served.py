@@ -33,10 +33,10 @@ class Tap:
         self._open.set()
         self._run, model.executor.engine.run = model.executor.engine.run, self.run
 
-    def run(self, batch):
+    def run(self, batch, *more):
         self.runs.append(next(iter(batch.tensors.values())).lengths.tolist())
         assert self._open.wait(60)
-        outputs = self._run(batch)
+        outputs = self._run(batch, *more)
         if self.spoil:
             self.spoil(batch, outputs)
         return outputs
