@@ -22,7 +22,6 @@ from rnnx.export.signature.output_shapes import find_outputs
 from rnnx.export.signature.padding_leaks import check_rows_are_independent, with_padding_behaviour
 from rnnx.export.signature.value_ranges import ValueRanges
 from rnnx.export.sources.base import InputRejected, SourceModel
-from rnnx.export.sources.torch_module import ModuleSource
 from rnnx.runtime.bundle.manifest import Manifest, Padding
 from rnnx.runtime.bundle.reader import Bundle
 from rnnx.runtime.errors import InputError
@@ -95,7 +94,7 @@ class UserModelExport:
 
     def run(self, samples: list[Probe]) -> Bundle:
         manifest, source = self.manifest, self._source
-        if source.example_is_real and isinstance(source, ModuleSource):
+        if source.example_is_real:
             samples = [*example_probes(source.example, manifest, self.oracle), *samples]
         # The sizes differ and are above 1, or the tracer would tie the axes together or fix them.
         known = max(self._time.values(), default=1)

@@ -16,6 +16,7 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
+from rnnx.export.graph.layer import layers_in
 from rnnx.export.graph.layer_names import name_nodes_by_layer
 from rnnx.export.graph.recurrent import OPSET, recurrence
 from rnnx.models.base import RecurrentModel
@@ -26,7 +27,7 @@ _LOGGERS = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "onnxscri
 # Tracing changes process-wide state in PyTorch.
 _TRACING = threading.Lock()
 # The optimizer's default limit would leave the gates of any real layer to be reordered at run time.
-_FOLDED_ELEMENTS = 1 << 31
+FOLDED_ELEMENTS = 1 << 31
 
 
 class _BuiltIn(nn.Module):
@@ -63,18 +64,22 @@ def trace_built_in(module: RecurrentModel, manifest: Manifest) -> ir.Model:
         output_names=[spec.name for spec in manifest.outputs],
         dynamic_shapes=({0: dynamic, 1: dynamic}, {0: dynamic}),
     )
+    # The recurrent module is never called in this trace, so the tracer has not noted its name.
+    name = next(name for name, part in module.named_modules() if isinstance(part, nn.RNNBase))
+    for layer in layers_in(model):
+        layer.node.name = f"/{name}/{layer.node.name}"
     return finished(model, manifest)
 
 
 def traced_graph(module: nn.Module, example: tuple[Tensor, ...], **options: Any) -> ir.Model:
     """Returns the module's graph, with all work on its weights folded into initializers."""
     try:
-        with _TRACING, _quiet():
+        with _TRACING, quiet():
             options |= {"dynamo": True, "verbose": False, "optimize": False}
             program = torch.onnx.export(module, example, opset_version=OPSET, **options)
             assert program is not None
             model: ir.Model = onnxscript.optimizer.optimize(
-                program.model, input_size_limit=_FOLDED_ELEMENTS, output_size_limit=_FOLDED_ELEMENTS
+                program.model, input_size_limit=FOLDED_ELEMENTS, output_size_limit=FOLDED_ELEMENTS
             )
     except torch.onnx.OnnxExporterError as error:
         raise InputError(f"PyTorch cannot export the module: {_cause(error)}") from error
@@ -125,7 +130,7 @@ def _cause(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Silences the exporter, which warns of its own internals and of packages we do not use."""
     with contextlib.ExitStack() as stack:
         for logger in map(logging.getLogger, _LOGGERS):

@@ -8,7 +8,7 @@ from torch import nn
 
 from rnnx.export.options import ExportOptions
 from rnnx.export.sources.base import SourceModel
-from rnnx.export.sources.onnx_file import OnnxSource
+from rnnx.export.sources.onnx.source import OnnxSource
 from rnnx.export.sources.torch_module import ModuleSource, private_copy
 from rnnx.export.sources.user_code import ORIGINS
 from rnnx.models.base import RecurrentModel
@@ -27,11 +27,9 @@ _MATRIX_LAYERS = (
 
 def open_source(model: Any, example: Any, options: ExportOptions) -> SourceModel:
     if isinstance(model, str | os.PathLike):
-        if example is not None:
-            raise InputError("an ONNX file declares its inputs; leave the example out")
         if options.method != "forward":
             raise InputError("an ONNX file has no methods; leave the method out")
-        return OnnxSource(Path(model))
+        return OnnxSource(Path(model), example, options)
     if not isinstance(model, nn.Module):
         raise InputError(
             f"cannot export a {type(model).__name__}; give a torch.nn.Module or an ONNX file's path"
