@@ -5,7 +5,6 @@ of each `if` on a size, so it also reports the shapes that take the other side, 
 """
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,10 +15,10 @@ from onnx_ir.passes.common import NameFixPass, OutputFixPass
 from torch import Tensor, nn
 
 from rnnx.export.graph.build import traced_graph
+from rnnx.export.parity.branch_shapes import branch_shapes
 from rnnx.export.parity.layer_diff import recorded
 from rnnx.export.parity.probes import Probe
 from rnnx.export.sources.arguments import InputSlot, graph_dtype
-from rnnx.export.sources.tracebacks import Line
 from rnnx.export.tracing import patch_numpy, patch_rnn
 from rnnx.export.tracing.blame import LineTracker, TraceAborted
 from rnnx.export.tracing.input_checks import InputChecks
@@ -31,8 +30,6 @@ from rnnx.runtime.errors import InputError
 from rnnx.runtime.inputs.ragged import Array
 
 Forward = Callable[[nn.Module, Mapping[str, Any], Callable[[InputSlot], Any]], dict[str, Tensor]]
-
-_MAX_BRANCH_SHAPES = 12
 
 
 class Trace:
@@ -79,33 +76,7 @@ class Trace:
 
     def branch_shapes(self, limits: Limits) -> Iterator[tuple[str, int, dict[str, int]]]:
         """Yields each line that tests a size, with the nearest shapes that go the other way."""
-        symbols, found = self._symbols, dict[tuple[int, ...], Line]()
-        traced = {axis: size for axis, (_, size) in symbols.items()}
-        sizes = dict.fromkeys(symbols, range(limits.min_length, limits.max_length + 1))
-        sizes["batch"] = range(1, limits.max_batch + 1)
-
-        def fails(condition: Any, shape: Mapping[str, int]) -> bool:
-            value = condition.xreplace({symbols[axis][0]: size for axis, size in shape.items()})
-            return bool(value == False)  # noqa: E712
-
-        def nearest(condition: Any, start: dict[str, int], axis: str) -> Iterator[dict[str, int]]:
-            below = [size for size in sizes[axis][: traced[axis]] if size < traced[axis]]
-            for side in below[::-1], sizes[axis][len(below) :]:
-                shapes = (start | {axis: size} for size in side)
-                yield from itertools.islice((s for s in shapes if fails(condition, s)), 1)
-
-        for condition, line in self._conditions:
-            axes = [a for a, (symbol, _) in symbols.items() if symbol in condition.free_symbols]
-            shapes = [shape for axis in axes for shape in nearest(condition, traced, axis)]
-            # A test of several sizes, as of their product, may hold until all of them are large.
-            largest = traced | {axis: sizes[axis][-1] for axis in axes}
-            if axes and not shapes and fails(condition, largest):
-                shapes = list(nearest(condition, largest, axes[-1]))
-            for each in shapes:
-                found.setdefault(tuple(each.values()), line)
-        for shape, line in list(found.items())[:_MAX_BRANCH_SHAPES]:
-            time = dict(zip(traced, shape, strict=True))
-            yield str(line), time.pop("batch"), time
+        return branch_shapes(self._conditions, self._symbols, limits)
 
     def _run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Runs the module on the exporter's symbolic tensors, and keeps what the trace reveals."""
