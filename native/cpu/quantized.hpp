@@ -89,6 +89,7 @@ template <typename Arithmetic>
 void quantized_matmul(const Panels& panels, const Product& product) {
   using Words = typename Arithmetic::Words;
   using Level = typename Words::Level;
+  using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
   typedef Level Levels __attribute__((vector_size(sizeof(Level) * kLanes)));
   // The sum rounds to a whole number, and leaves it in the low bits.
   constexpr float kRound = 12582912.0f + Words::kZero;
@@ -102,7 +103,8 @@ void quantized_matmul(const Panels& panels, const Product& product) {
     room[0] *= 1 / Arithmetic::kLevels;
     for_inputs(product.rows[r], panels.input_scale, depth, [&](size_t k, Vec x) {
       const Ints rounded = Ints(multiply_add(x, inverse, splat(kRound)));
-      const Levels narrow = __builtin_convertvector(rounded, Levels);
+      // GCC would go from 32 bits straight to 8 one lane at a time.
+ const Levels narrow = __builtin_convertvector(__builtin_convertvector(rounded, Shorts), Levels);
       __builtin_memcpy(reinterpret_cast<Level*>(room + 1) + k, &narrow, sizeof narrow);
     });
   }

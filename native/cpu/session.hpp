@@ -15,9 +15,6 @@ struct Model {
   Model(const Network& from, const Kernels& kernels, std::string_view precision,
         size_t most_threads)
       : network(from, kernels, precision), threads(most_threads), target(kernels.name) {}
-  Model(const Network& from, const Kernels& kernels, std::same_as<bool> auto int8,
-        size_t most_threads)
-      : Model(from, kernels, int8 ? "int8" : "fp32", most_threads) {}
 
   // See Sequence for a state's layout.
   std::span<const float> initial_state() const { return network.initial_state; }

@@ -109,9 +109,8 @@ inline Lane fold(auto vector, auto combine) {
     return combine(vector[0], vector[1]);
   } else {
     typedef Lane Half __attribute__((vector_size(sizeof(Lane) * Count / 2)));
-    Half low, high;
-    __builtin_memcpy(&low, &vector, sizeof low);
-    __builtin_memcpy(&high, reinterpret_cast<const char*>(&vector) + sizeof low, sizeof high);
+    struct Halves { Half low, high; };
+    const auto [low, high] = __builtin_bit_cast(Halves, vector);
     return fold<Lane, Count / 2>(combine(low, high), combine);
   }
 }
