@@ -92,6 +92,8 @@ def is_dynamic(size: Any) -> bool:
 
 
 def _len(value: Any, /) -> Any:
+    if isinstance(value, EachElement) and hasattr(value, "lengths"):  # It is each row of a list.
+        return EachElement(value.lengths)
     vector = value if isinstance(value, Tensor) and value.ndim else wrapped_vector(value)
     return len(value) if vector is None else vector.shape[0]
 
