@@ -37,6 +37,8 @@ class PeerSet:
         self.absent: dict[str, str] = {}  # Why each peer is left out, by its title.
         self.int8: set[str] = set()
         self.on_gpu: set[str] = set()  # The names of both engines and peers.
+        self.onnx_runtime: str | None = None  # The name of the peer that runs `model.onnx`.
+        self.chosen: dict[str, Setting] = {}  # Each peer's setting at the latest batch size.
         self.timer: GpuTimer | None = None
         stack.enter_context(pytorch.using_settings(threads))
         for model in models:
@@ -48,7 +50,8 @@ class PeerSet:
         if self.timer:
             self.on_gpu |= self._add("cuDNN", cudnn.methods, self.timer)
         if has_cpu_engine:
-            self._methods.update([onnx_runtime.methods(bundle, threads)])
+            self.onnx_runtime, methods = onnx_runtime.methods(bundle, threads)
+            self._methods[self.onnx_runtime] = methods
             # A user's module is not in its bundle, so PyTorch has at best a description of it.
             self._add("PyTorch", pytorch.methods, threads, may_fail=not self.manifest.built_in)
             self._add("OpenVINO", openvino.methods, threads)
@@ -111,7 +114,7 @@ class PeerSet:
                     self.on_gpu.add(name)
             for name in self._methods:
                 if best := self._best_setting(name, sample, expected, budget):
-                    peers[name] = best
+                    peers[name] = self.chosen[name] = best
             yield peers
 
     def _best_setting(

@@ -1,6 +1,7 @@
 """The rows that a benchmark runs."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from rnnx.runtime.text.predictor import Predictor, Text
 ROWS_PER_TURN = 256
 
 _MAX_TEXTS = 100_000
-_RANDOM_ROWS = 2048
+_RANDOM_ROWS, _MOST_VALUES = 2048, 1 << 24
+_TURN_SECONDS, _FEWEST_TURN_ROWS = 0.1, 8
 # A log-normal fit to the token counts of the SemEval-2010 Task 8 test sentences.
 _LOG_MEAN, _LOG_DEVIATION = 3.1, 0.35
 
@@ -32,6 +34,11 @@ class Workload:
     @property
     def mean_length(self) -> float:
         return float(np.mean([len(row) for row in self.rows]))
+
+    def paced(self, row_seconds: float) -> "Workload":
+        """Returns the workload with fewer rows in a turn, if a row takes so long to run."""
+        rows = max(_FEWEST_TURN_ROWS, int(_TURN_SECONDS / row_seconds))
+        return replace(self, turn_rows=min(self.turn_rows, rows))
 
     def batch(self, index: int, size: int) -> list[Array]:
         """Returns the batch at `index`, going through the rows in order and starting again."""
@@ -59,14 +66,25 @@ def from_file(bundle: Bundle, path: Path) -> Workload:
     return Workload(f"{len(rows)} texts of {path.name}", rows, texts=texts)
 
 
-def random_rows(manifest: Manifest) -> Workload:
-    spec, rng = manifest.sequence, np.random.default_rng(0)
-    lengths = rng.lognormal(_LOG_MEAN, _LOG_DEVIATION, _RANDOM_ROWS).round()
-    limits = manifest.limits
-    # A model that shortens its input, as a convolution does, gets longer rows to make up for it.
-    lengths = (lengths + limits.min_length - 1).clip(limits.min_length, limits.max_length)
-    rows = [_random_row(spec, length, rng) for length in lengths.astype(int)]
-    return Workload(f"{len(rows)} seeded random rows, as long as sentences", rows)
+def random_rows(manifest: Manifest, lengths: tuple[int, int] | None = None) -> Workload:
+    """`lengths` has the fewest and the most steps of a row. By default, rows are like sentences."""
+    spec, limits, rng = manifest.sequence, manifest.limits, np.random.default_rng(0)
+    if lengths is None:
+        steps = rng.lognormal(_LOG_MEAN, _LOG_DEVIATION, _RANDOM_ROWS).round().astype(int)
+        # A model that shortens its input, as a convolution does, gets longer rows.
+        steps = (steps + limits.min_length - 1).clip(limits.min_length, limits.max_length)
+        kind = "as long as sentences" if manifest.axes else "of one step each"
+    elif limits.min_length <= lengths[0] <= lengths[1] <= limits.max_length:
+        steps = rng.integers(*lengths, _RANDOM_ROWS, endpoint=True)
+        kind = f"of {' to '.join(map(str, sorted(set(lengths))))} steps"
+    else:
+        raise InputError(
+            f"this bundle takes rows of {limits.min_length} to {limits.max_length} steps; "
+            "give a --length within that, the shorter first"
+        )
+    count = max(_FEWEST_TURN_ROWS, int(_MOST_VALUES / steps.mean() / math.prod(spec.item_shape)))
+    rows = [_random_row(spec, length, rng) for length in steps[:count]]
+    return Workload(f"{len(rows)} seeded random rows, {kind}", rows)
 
 
 def _random_row(spec: TensorSpec, length: int, rng: np.random.Generator) -> Array:

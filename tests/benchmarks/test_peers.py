@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import torch
 import rnnx
 from rnnx.benchmarks import benchmark, tuning
 from rnnx.benchmarks.flops import multiply_adds
-from rnnx.benchmarks.peers import onnx_runtime, openvino, pytorch
+from rnnx.benchmarks.peers import cudnn, onnx_runtime, openvino, pytorch
 from rnnx.benchmarks.timing import latencies
 from rnnx.benchmarks.tuning import best_setting
 from rnnx.benchmarks.workload import Workload
@@ -36,6 +37,52 @@ def test_every_method_of_a_peer_matches_the_equations(peer, name, lengths, bundl
         for got, row in zip(method(x, np.int32(lengths))(), rows, strict=True):
             expected = first_output(name, row)
             assert_close(got[: len(expected)], expected)
+
+
+def test_the_cudnn_peers_backward_direction_runs_on_a_stream_of_its_own(bundle, monkeypatch):
+    log = []
+
+    class Stream:
+        """A test double of torch.cuda.Stream."""
+
+        def __init__(self, _, name="second"):
+            self.name = name
+
+        def wait_stream(self, other):
+            log.append(f"{self.name} waits for {other.name}")
+
+    @contextlib.contextmanager
+    def on_stream(stream):
+        log.append(f"on {stream.name}")
+        yield
+        log.append("back")
+
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: Stream(index, "first"))
+    monkeypatch.setattr(torch.cuda, "stream", on_stream)
+    network = pytorch.Network(read_bundle(bundle("attbilstm-ids")))
+    sides = network.layers[0].one_way
+    for index, name in enumerate(["forward", "backward"]):
+        sides[index] = lambda *x, run=sides[index], name=name: log.append(name) or run(*x)
+    rows = zoo.rows_for(zoo.module("attbilstm-ids"), [5, 2])
+    batch = pytorch.PaddedBatch(zoo.padded(rows, 5, 0), np.int32([5, 2]))
+    scores = network.run(batch.x, batch, False, cudnn.TwoStreams(0))
+    assert_close(scores.numpy(), [first_output("attbilstm-ids", row) for row in rows])
+    assert log == [
+        *("second waits for first", "on second", "backward", "back"),
+        *("forward", "first waits for second"),
+    ]
+
+
+@pytest.mark.usefixtures("brief_tuning")
+def test_a_peers_method_that_crashes_costs_only_that_method(bundle, monkeypatch):
+    def methods(*arguments):
+        return "Peer", {"broken": lambda *_: 1 / 0, **onnx_runtime.methods(*arguments)[1]}
+
+    monkeypatch.setattr(openvino, "methods", methods)
+    report = benchmark(bundle("rnn-forward-ids"), "cpu", batch_sizes=[256], seconds=0)
+    assert "division by zero" in report["absent_peers"]["OpenVINO (broken) at batch 256"]
+    assert report["results"][-1]["name"] == "Peer"
 
 
 def test_a_peer_that_is_wrong_is_not_timed(bundle):

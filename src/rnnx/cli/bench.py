@@ -1,4 +1,5 @@
 import json
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,24 @@ import click
 from rnnx.cli import options
 
 
+def _lengths(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text)):
+        raise ValueError(f"{text!r} is not a number of steps or a range, as in 200 or 50-400")
+    return int(found[1]), int(found[2] or found[1])
+
+
 @click.command("bench")
 @click.argument("bundle", type=options.PATH, required=False)
 @options.engine("auto", "all")
 @click.option("--threads", default=1, help="For the engines and the peers alike.")
 @click.option("--data", type=options.PATH, help="Texts, one a line.  [default: random rows]")
+@click.option(
+    "--length",
+    "lengths",
+    type=_lengths,
+    metavar="N|N-M",
+    help="The steps of the random rows.  [default: like sentences]",
+)
 @click.option(
     "--batch", "batch_sizes", multiple=True, default=(1, 32, 256), help="May be repeated."
 )
@@ -22,8 +36,9 @@ from rnnx.cli import options
 def command(bundle: Path | None, engine: str, plot: Path | None, as_json: bool, **run: Any) -> None:
     """Time an engine beside the stock runtimes on the same hardware.
 
-    With no BUNDLE, it times the built-in AttBiLSTM. With --engine all, it ends by naming the
-    fastest engine for each batch size.
+    On the CPU, it also gives the share of the time that recurrent layers take, and each
+    precision's error. With no BUNDLE, it times the built-in AttBiLSTM. With --engine all, it ends
+    by naming the fastest engine for each batch size.
     """
     from rnnx.runtime.engines import check_available
     from rnnx.runtime.engines.base import Options
