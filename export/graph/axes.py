@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from rnnx.export.graph.emitter import is_used
-from rnnx.export.graph.layer_names import layer_of
+from rnnx.export.graph.layer_names import place_of
 from rnnx.export.parity.probes import Draw, Feed, full_probe
 from rnnx.runtime.bundle.manifest import Manifest
 from rnnx.runtime.engines.ort import import_onnxruntime
@@ -29,7 +29,7 @@ class Obstacle(Exception):
 
     @classmethod
     def at(cls, node: ir.Node, reason: str) -> "Obstacle":
-        return cls(f"{layer_of(node)} {reason}")
+        return cls(f"{place_of(node)} {reason}")
 
 
 class Steps(NamedTuple):
@@ -80,16 +80,20 @@ class GraphAxes:
         self.long = self.short + max(4, 8 // frame) * frame
         if self._shapes(self.long) is None:  # A table of positions may end before that.
             self.long = max(self.short + frame, self._end // frame * frame)
-        probe = full_probe("", manifest.inputs, draw, self.rows, {"time": self.long})
-        first_steps = {"time": probe.masks["time"] & (np.arange(self.long) < self.short)}
-        shorter = replace(probe, masks=first_steps).take(range(self.rows), trim=True)
-        self.in_long_run, self.in_short_run = self._run(probe.feed), self._run(shorter.feed)
+        self._probe = full_probe("", manifest.inputs, draw, self.rows, {"time": self.long})
+        self.in_long_run = self._run(self._probe.feed)
+        self.in_short_run = self._run(self._first_steps(self.short))
         self._axes: dict[str, Axes] = {}
         self._describe(steps)
+        self._kinds = list(
+            dict.fromkeys(s for own in self._axes.values() for s in own.time.values())
+        )
         self._trace_sources()
 
     def __getitem__(self, value: ir.Value) -> Axes:
-        return self._axes[str(value.name)]
+        if (axes := self._axes.get(str(value.name))) is None:
+            raise Obstacle(f"its value {value.name} is not a tensor that the graph computes")
+        return axes
 
     def time(self, value: ir.Value | None) -> dict[int, Steps]:
         """Returns a value's time axes, of which an absent value has none."""
@@ -115,8 +119,7 @@ class GraphAxes:
         if self.time(value) or not self.varies(value):
             return None
         short, long = self.in_short_run[str(value.name)], self.in_long_run[str(value.name)]
-        kinds = dict.fromkeys(s for axes in self._axes.values() for s in axes.time.values())
-        fits = (s for s in kinds if (short == s.at(self.short)).all())
+        fits = (s for s in self._kinds if (short == s.at(self.short)).all())
         return next((s for s in fits if (long == s.at(self.long)).all()), None)
 
     def reads_ahead(self, node: ir.Node) -> bool:
@@ -133,12 +136,8 @@ class GraphAxes:
             return False
         name = str(value.name)
         sizes = {axis: s.at(self.short) - max(s.extra, 0) for axis, s in time.items()}
-        short, long = (self._cut(name, r[name], sizes) for r in self._both_runs)
-        return not _close(short, long)
-
-    @property
-    def _both_runs(self) -> tuple[Feed, Feed]:
-        return self.in_short_run, self.in_long_run
+        runs = self.in_short_run, self.in_long_run
+        return not _close(*(self._window(name, run[name], sizes, False) for run in runs))
 
     def _shapes_at(self, length: int, more_rows: int = 0) -> dict[str, tuple[int, ...]] | None:
         rows, time = self.rows + more_rows, {"time": length}
@@ -152,8 +151,8 @@ class GraphAxes:
         """Returns the formula of each axis that grows with the input's length."""
         limits = self._manifest.limits
         strides = [spec.steps[2] for spec in self._manifest.outputs if spec.steps]
-        start = max(4, 2 * limits.min_length, _largest_stride(self._model.graph), *strides)
-        self._start, self._end = start, 4 * start
+        span = max(4, limits.min_length, _largest_stride(self._model.graph), *strides)
+        self._start, self._end = limits.min_length + span, limits.min_length + 4 * span
         if self._shapes(self._end) is None:
             self._start = max(limits.min_length, limits.max_length // 4)
             self._end = limits.max_length
@@ -171,7 +170,7 @@ class GraphAxes:
 
         def size(length: int) -> int:
             shapes = self._shapes(length)
-            return shapes[name][axis] if shapes else -1
+            return shapes[name][axis] if shapes and axis < len(shapes[name]) else -1
 
         def next_jump(after: int) -> int:
             if size(after + 1) > size(after):
@@ -186,9 +185,12 @@ class GraphAxes:
         if scale < 1 or any(
             steps.at(length) != size(length) for length in (self._start, self._end)
         ):
-            node = next(n for n in self._model.graph if any(v.name == name for v in n.outputs))
-            raise Obstacle.at(node, "gives a number of steps that follows no regular rule")
+            raise self._irregular(name)
         return steps
+
+    def _irregular(self, name: str) -> Obstacle:
+        node = next(n for n in self._model.graph if any(v.name == name for v in n.outputs))
+        return Obstacle.at(node, "gives a number of steps that follows no regular rule")
 
     def _describe(self, steps: dict[str, dict[int, Steps]]) -> None:
         graph, fewer = self._model.graph, self._shapes(self._start) or {}
@@ -209,6 +211,9 @@ class GraphAxes:
                 outermost = next((s.rows_outermost for s in sources if s.batch is not None), False)
             dtype = ir.DataType.from_numpy(array.dtype)
             self._axes[name] = Axes(array.shape, dtype, batch, time, outermost)
+            for length, run in (self.short, self.in_short_run), (self.long, self.in_long_run):
+                if len(fewer[name]) != array.ndim or run[name].shape != self._shape(name, length):
+                    raise self._irregular(name)
 
     def _trace_sources(self) -> None:
         inputs = self._manifest.inputs
@@ -223,9 +228,12 @@ class GraphAxes:
                     self._from_lengths.add(str(value.name))
 
     @functools.cached_property
-    def _mixed(self) -> list[set[str]]:
+    def _mixed(self) -> tuple[set[str], set[str]]:
         """The values that change when their node loses the last steps, and the first steps."""
-        apart, given = self._model.clone(), {v.name: v.name for v in self._model.graph.inputs}
+        apart, given = (
+            self._model.clone(),
+            {str(v.name): str(v.name) for v in self._model.graph.inputs},
+        )
         results = [v for node in apart.graph for v in node.outputs if v.name in self._axes]
         compared = {str(v.name) for v in results if self.holds_data(v) and is_used(v)}
         for value in (value for value in results if value.name in compared):
@@ -233,38 +241,51 @@ class GraphAxes:
             for node, index in value.uses():
                 node.replace_input_with(index, stand_in)
             apart.graph.inputs.append(stand_in)
-            given[stand_in.name] = value.name
-        run, rng, mixed = recorder(apart, compared), np.random.default_rng(0), []
-        for from_end in False, True:
-            whole, part = {}, {}
-            for key, name in ((str(key), str(name)) for key, name in given.items()):
-                whole[key], part[key] = self._whole_and_part(name, from_end, rng)
+            given[str(stand_in.name)] = str(value.name)
+        run, rng = recorder(apart, compared), np.random.default_rng(0)
+
+        def changed(length: int, from_end: bool) -> set[str]:
+            whole = {key: self._noise(name, length, from_end, rng) for key, name in given.items()}
+            part = {
+                key: self._cut(name, whole[key], length, from_end) for key, name in given.items()
+            }
+            shorter = self._first_steps(length)
+            part |= {name: shorter[name] for name in shorter if name not in self._data}
             wanted, got = run(whole), run(part)
-            kept = {n: self._cut(n, wanted[n], self._short_sizes(n), from_end) for n in compared}
-            mixed.append({name for name in compared if not _close(got[name], kept[name])})
-        return mixed
+            return {
+                n for n in compared if not _close(got[n], self._cut(n, wanted[n], length, from_end))
+            }
 
-    def _whole_and_part(
-        self, name: str, from_end: bool, rng: np.random.Generator
-    ) -> tuple[Array, Array]:
-        whole, sizes = self.in_long_run[name], self._short_sizes(name)
-        if name not in self._data:
-            return whole, self.in_short_run[name]
-        if sizes and whole.dtype.kind == "f":
-            # The steps that are dropped are the largest, so that a maximum must notice their loss.
-            whole = 8 * rng.standard_normal(whole.shape, np.float32).astype(whole.dtype)
-            self._window(name, whole, sizes, from_end)[...] /= 8
-        return whole, self._cut(name, whole, sizes, from_end)
+        # A strided window reaches furthest past the end at the length that first gives it a step.
+        lengths = {self.short + -steps.shift % steps.stride for steps in self._kinds}
+        ahead = set[str]().union(*(changed(length, False) for length in sorted(lengths)))
+        return ahead, changed(self.short, True)
 
-    def _short_sizes(self, name: str) -> dict[int, int]:
-        return {axis: steps.at(self.short) for axis, steps in self._axes[name].time.items()}
+    def _first_steps(self, length: int) -> Feed:
+        masks = {"time": self._probe.masks["time"] & (np.arange(self.long) < length)}
+        return replace(self._probe, masks=masks).take(range(self.rows), trim=True).feed
 
-    def _cut(self, name: str, array: Array, sizes: dict[int, int], from_end: bool = False) -> Array:
-        """Returns a copy of an array's first or last steps."""
-        shape, batch = list(array.shape), self._axes[name].batch
-        for axis, size in sizes.items():
+    def _noise(self, name: str, length: int, from_end: bool, rng: np.random.Generator) -> Array:
+        """Returns noise for a value, with the largest in the steps that a cut to `length` drops."""
+        array = self.in_long_run[name]
+        if name in self._data and self._axes[name].time and array.dtype.kind == "f":
+            array = 8 * rng.standard_normal(array.shape, np.float32).astype(array.dtype)
+            self._window(name, array, self._sizes(name, length), from_end)[...] /= 8
+        return array
+
+    def _sizes(self, name: str, length: int) -> dict[int, int]:
+        return {axis: steps.at(length) for axis, steps in self._axes[name].time.items()}
+
+    def _shape(self, name: str, length: int) -> tuple[int, ...]:
+        shape, batch = list(self._axes[name].shape), self._axes[name].batch
+        for axis, size in self._sizes(name, length).items():
             shape[axis] = size * (self.rows if axis == batch else 1)
-        return self._window(name, array, sizes, from_end).copy().reshape(shape)
+        return tuple(shape)
+
+    def _cut(self, name: str, array: Array, length: int, from_end: bool) -> Array:
+        """Returns a copy of the first or the last steps of a value in the long run."""
+        steps = self._window(name, array, self._sizes(name, length), from_end)
+        return steps.copy().reshape(self._shape(name, length))
 
     def _window(self, name: str, array: Array, sizes: dict[int, int], from_end: bool) -> Array:
         """Returns a view of those steps, in which rows and steps never share an axis."""

@@ -25,10 +25,25 @@ def name_nodes_by_layer(model: ir.Model) -> None:
 
 def layer_of(node: ir.Node) -> str:
     """Returns words for a node in a message, such as "the layer `encoder`"."""
+    if path := _path(node):
+        return f"the layer `{path}`"
+    return f"the {node.op_type} node `{node.name or node.outputs[0].name}`"
+
+
+def place_of(node: ir.Node) -> str:
+    """As `layer_of`, but places a node that is in no layer by the nearest layer before it."""
+    found = [node]
+    for earlier in found:
+        if _path(earlier):
+            after = "" if earlier is node else f"the {node.op_type} after "
+            return after + layer_of(earlier)
+        found += [each for each in earlier.predecessors() if each not in found]
+    return layer_of(node)
+
+
+def _path(node: ir.Node) -> str:
     name = node.name or ""
     scopes = name.split("/")[1:-1] if name.startswith("/") else []
     # An item of a container repeats the container's name, as in `/front/front.0/Conv`.
-    path = [a for a, b in itertools.pairwise([*scopes, ""]) if not b.startswith(f"{a}.")]
-    if path:
-        return f"the layer `{'.'.join(path)}`"
-    return f"the {node.op_type} node `{name or node.outputs[0].name}`"
+    pairs = itertools.pairwise([*scopes, ""])
+    return ".".join(outer for outer, inner in pairs if not inner.startswith(f"{outer}."))

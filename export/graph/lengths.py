@@ -91,7 +91,7 @@ class _LengthsPass(TimePass):
         self.recount(node, lambda _, steps, like: self.per_row(self._lengths(steps), like))
 
     def _mean(self, node: ir.Node) -> None:
-        op, (_, x), like = self.op, next(self.timed_inputs(node)), self.axes[node.outputs[0]]
+        op, x, like = self.op, self.steps_into(node), self.axes[node.outputs[0]]
         axis, steps = self.only_time_axis(node, x)
         real = op.cast(self.per_row(self._lengths(steps), like), like.dtype)
         share = op.Div(real, op.cast(self.size(x, axis), like.dtype))
@@ -99,7 +99,7 @@ class _LengthsPass(TimePass):
         self.change_output(node.outputs[0], lambda mean: op.Div(mean, share))
 
     def _average_pool(self, node: ir.Node) -> None:
-        op, (_, x), attributes = self.op, next(self.timed_inputs(node)), node.attributes
+        op, x, attributes = self.op, self.steps_into(node), node.attributes
         self._neutral(node, 0)
         if not (attributes.get_int("count_include_pad") and any(attributes.get_ints("pads", []))):
             real = op.Expand(op.cast(self._is_real(node, x), self.axes[x].dtype), op.Shape(x))
@@ -107,7 +107,7 @@ class _LengthsPass(TimePass):
             self.change_output(node.outputs[0], lambda mean: op.Div(mean, op.Max(share, 1e-9)))
 
     def _instance_norm(self, node: ir.Node) -> None:
-        op, (_, x) = self.op, next(self.timed_inputs(node))
+        op, x = self.op, self.steps_into(node)
         real, channels = self._is_real(node, x), along(1, len(self.axes[x].shape))
         share = op.GlobalAveragePool(op.cast(real, op.dtype))
 
@@ -123,7 +123,7 @@ class _LengthsPass(TimePass):
         self.change_output(node.outputs[0], lambda _: result)
 
     def _pad(self, node: ir.Node) -> None:
-        op, (_, x) = self.op, next(self.timed_inputs(node))
+        op, x = self.op, self.steps_into(node)
         pads, fill, axes = [*node.inputs[1:], None, None][:3]
         mode, like = node.attributes.get_string("mode", "constant"), self.axes[x]
         if mode == "constant":
@@ -205,13 +205,10 @@ class _LengthsPass(TimePass):
         timed = any(self.axes.time(value) for value in node.outputs if is_used(value))
         if not flips and (timed or self.axes.reads_back(node)):
             raise self.unknown_mixing(node)
-        picks = node.op_type in ("Gather", "Slice") and not flips
-        starts = self.fixed(node.inputs[1]) if picks else None
+        count = None if flips else self.last_steps_read(node)  # Only those need to be moved.
         for index, x in self.timed_inputs(node):
             op, (axis, _) = self.op, self.only_time_axis(node, x)
-            # Where it is known how many steps the node reads, only those are moved.
-            few = starts is not None and -self.axes[x].shape[axis] <= starts.min() < 0
-            back = op.Range(int(starts.min()) if few else op.Neg(self.size(x, axis)), 0, 1)
+            back = op.Range(-count if count else op.Neg(self.size(x, axis)), 0, 1)
             back = op.Reshape(back, along(axis, len(self.axes[x].shape)))
             places = op.Add(back, self._real_steps(node, x))
             node.replace_input_with(index, self._take(x, axis, places))

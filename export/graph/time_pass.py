@@ -45,6 +45,20 @@ class TimePass:
             if value is not None and self.axes.time(value) and self.axes.holds_data(value):
                 yield index, value
 
+    def steps_into(self, node: ir.Node) -> ir.Value:
+        """Returns the first input that holds data on a time axis."""
+        for _, value in self.timed_inputs(node):
+            return value
+        raise self.unknown_mixing(node)
+
+    def last_steps_read(self, node: ir.Node) -> int | None:
+        """Returns how many of the last steps a `Gather` or `Slice` picks, if that is fixed."""
+        starts = self.fixed(node.inputs[1]) if node.op_type in ("Gather", "Slice") else None
+        if starts is None or not self.axes.time(x := node.inputs[0]) or x is None:
+            return None
+        count = -int(starts.min(initial=0))
+        return count if 0 < count <= self.axes[x].shape[self.only_time_axis(node, x)[0]] else None
+
     def only_time_axis(self, node: ir.Node, value: ir.Value) -> tuple[int, Steps]:
         time = self.axes.time(value)
         if len(time) != 1 or self.axes[value].batch in time:

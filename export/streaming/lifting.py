@@ -70,6 +70,8 @@ class _LiftingPass(TimePass):
                 self._recurrent(Layer(node))
             elif self.axes.reads_back(node) and not self._silence_after_first_step(node):
                 rules.get(node.op_type, self._without_time)(node)
+            elif self.axes.reads_ahead(node):
+                self._last_steps(node)
         lifted, pairs = self._states.connect()
         return Lifted(self.finished(), Streaming(own | pairs, lifted, self.axes.frame))
 
@@ -124,7 +126,7 @@ class _LiftingPass(TimePass):
 
     def _window(self, node: ir.Node) -> None:
         """Gives a convolution or a pooling the steps before the chunk, in place of its padding."""
-        _, x = next(self.timed_inputs(node))
+        x = self.steps_into(node)
         axis, attributes = self.only_time_axis(node, x)[0], node.attributes
         rank, place = len(self.axes[x].shape) - 2, axis - 2
         pads = list(attributes.get_ints("pads", [0] * 2 * rank))
@@ -147,7 +149,7 @@ class _LiftingPass(TimePass):
         set_ints(node, "pads", pads)
 
     def _pad(self, node: ir.Node) -> None:
-        _, x = next(self.timed_inputs(node))
+        x = self.steps_into(node)
         axis, _ = self.only_time_axis(node, x)
         pads, fill, axes = [*node.inputs[1:], None, None][:3]
         before, after = paddings(node, self.fixed(pads), self.fixed(axes), len(self.axes[x].shape))
@@ -175,6 +177,13 @@ class _LiftingPass(TimePass):
             rest = [self._with_history(node, x, count, initial), *node.inputs[index + 1 :]]
             self.change_output(node.outputs[0], lambda _: op.Concat(*rest, axis=axis))
 
+    def _last_steps(self, node: ir.Node) -> None:
+        """Keeps the steps that a node picks from the end, since a chunk may have fewer."""
+        if not any(map(self.axes.time, node.outputs)) and (count := self.last_steps_read(node)):
+            _, steps = self.only_time_axis(node, x := self.steps_into(node))
+            if (missing := count - steps.at(self.axes.frame)) > 0:
+                node.replace_input_with(0, self._with_history(node, x, missing, None))
+
     def _with_history(
         self, node: ir.Node, x: ir.Value, count: int, initial: ir.Value | None
     ) -> ir.Value:
@@ -187,7 +196,7 @@ class _LiftingPass(TimePass):
         return joined
 
     def _cumulative_sum(self, node: ir.Node) -> None:
-        _, x = next(self.timed_inputs(node))
+        x = self.steps_into(node)
         axis = self._require_no_padding(node, x)
         like = _resized(self.axes[x], axis, 1)
         before, keep = self._states.carry(self._states.new_name("total"), like)
@@ -196,7 +205,7 @@ class _LiftingPass(TimePass):
 
     def _reduction(self, node: ir.Node) -> None:
         op, result, like = self.op, node.outputs[0], self.axes[node.outputs[0]]
-        _, x = next(self.timed_inputs(node))
+        x = self.steps_into(node)
         axis, join = self._require_no_padding(node, x), _JOINS.get(node.op_type)
         if like.time:
             raise self.unknown_mixing(node)

@@ -1,11 +1,20 @@
 """Small modules that mix steps in each of the ways that the passes over time must follow."""
 
+import functools
+import io
+import warnings
+
+import onnx
+import onnx_ir as ir
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from rnnx.export import scan
+from rnnx.runtime.bundle.manifest import Limits, Manifest, Padding, TensorSpec
+
+from support.comparing import results
 
 FEATURES = 4
 
@@ -105,6 +114,11 @@ def _causal_2d(m, x):
     return m.rnn(m.back(image)[:, 0, : x.shape[1]])[0]
 
 
+def _stacked_frames(m, x):
+    frames = x.shape[1] // 2
+    return m.rnn(x[:, : 2 * frames].reshape(x.shape[0], frames, 2 * FEATURES))[1][0]
+
+
 def _sub_bands(m, x):
     """Runs one layer across the features of each step, and one along time for each feature."""
     rows, time, _ = x.shape
@@ -147,6 +161,7 @@ def _forgets_history(m, x, h, c):
 ONE_WAY = {
     "speaker": lambda: Formula(_speaker, lstm=lstm(num_layers=3), linear=nn.Linear(4, 3)),
     "last step": lambda: after_gru(lambda steps: steps[:, -1]),
+    "last two steps": lambda: after_gru(lambda steps: steps[:, -2] * steps[:, -1]),
     "plain rnn": lambda: Formula(lambda m, x: m.rnn(x)[0], rnn=nn.RNN(4, 3, batch_first=True)),
     "learned states": lambda: Formula(
         _learned_states, rnn=lstm(num_layers=2), h=learned(2, 1, 4), c=learned(2, 1, 4)
@@ -171,6 +186,7 @@ ONE_WAY = {
         _causal_2d, conv=nn.Conv2d(1, 2, 3), back=nn.ConvTranspose2d(2, 1, (2, 1)), rnn=gru()
     ),
     "frames": lambda: before_gru(conv(3, stride=3), nn.ConstantPad1d((1, 0), 0), conv(3, stride=2)),
+    "stacked frames": lambda: Formula(_stacked_frames, rnn=nn.GRU(8, 3, batch_first=True)),
     "running": lambda: after_gru(lambda s: (s.mean(1), s.sum(1), s.amax(1), s.cumsum(1))),
     "sum over length": lambda: after_gru(lambda steps: steps.sum(1) / steps.shape[1]),
     "sub-bands": lambda: Formula(
@@ -184,6 +200,9 @@ ONE_WAY = {
     "packed": lambda: WithLengths(lambda m, x, n: packed(m.rnn, x, n)[0], rnn=lstm(num_layers=2)),
     "gathered by length": lambda: WithLengths(
         lambda m, x, n: m.rnn(x)[0][torch.arange(x.shape[0]), n - 1], rnn=gru()
+    ),
+    "masked maximum": lambda: WithLengths(
+        lambda m, x, n: m.rnn(x)[0].masked_fill(~real(x, n), -torch.inf).amax(1), rnn=gru()
     ),
     "masked mean": lambda: WithLengths(_masked_mean, conv=conv(3), rnn=gru()),
 }
@@ -234,7 +253,7 @@ TWO_WAY = {
         "later steps",
     ),
     "positions": (
-        lambda: after_gru(lambda s: (s + torch.arange(s.shape[1])[:, None].sin()).amax(1)),
+        lambda: after_gru(lambda s: (s + torch.arange(s.shape[1]).float()[:, None].sin()).amax(1)),
         "depends on the position of each step",
     ),
 }
@@ -255,3 +274,36 @@ def made(name):
         return tuple(arguments)
 
     return module, example
+
+
+# The older exporter cannot trace these, or traces them for one shape only.
+NEED_RNNX_TRACER = ("projection", "loop", "loop backwards", "packed")
+
+
+@functools.cache
+def traced(name):
+    """Returns a model's graph from PyTorch's older exporter, which is quick, and its inputs."""
+    module, example = made(name)
+    arguments, file = example(3, 13), io.BytesIO()
+    specs = [TensorSpec("x", "step", "float32", ["batch", "time", FEATURES], 0, 1)]
+    if isinstance(module, WithLengths):
+        specs.append(TensorSpec("lengths", "lengths", "int64", ["batch"]))
+    axes = {s.name: {i: a for i, a in enumerate(s.shape) if isinstance(a, str)} for s in specs}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module, arguments, file, dynamo=False, input_names=list(axes), dynamic_axes=axes
+        )
+    shortest = next(time for time in range(1, 13) if _accepts(module, example(2, time)))
+    limits, padding = Limits(8, 64, shortest), Padding(False, None)
+    manifest = Manifest(name, "", "fp32", specs, [], limits, padding, None, None, built_in=False)
+    graph = onnx.load_from_string(file.getvalue())
+    for output in graph.graph.output:
+        output.type.tensor_type.ClearField("shape")
+    return ir.from_proto(graph), manifest
+
+
+def _accepts(module, arguments):
+    try:
+        return all(output.size for output in results(module, arguments))
+    except (RuntimeError, ValueError, IndexError):
+        return False
