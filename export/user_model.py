@@ -16,12 +16,13 @@ from rnnx.export.parity.model_oracle import AS_TRACED, SourceOracle
 from rnnx.export.parity.probes import Draw, Probe, full_probe, probes
 from rnnx.export.proof import proven_bundle
 from rnnx.export.samples import example_probes
+from rnnx.export.signature.axes import with_batch_axis
 from rnnx.export.signature.input_roles import find_inputs
 from rnnx.export.signature.limits import LimitFinder, lowered
 from rnnx.export.signature.output_shapes import find_outputs
 from rnnx.export.signature.padding_leaks import check_rows_are_independent, with_padding_behaviour
 from rnnx.export.signature.value_ranges import ValueRanges
-from rnnx.export.sources.base import InputRejected, SourceModel
+from rnnx.export.sources.base import InputRejected, RowsNotSeparate, SourceModel
 from rnnx.runtime.bundle.manifest import Manifest, Padding
 from rnnx.runtime.bundle.reader import Bundle
 from rnnx.runtime.errors import InputError
@@ -29,6 +30,7 @@ from rnnx.runtime.terminal.progress import Progress
 
 _log = logging.getLogger("rnnx")
 
+_ONE_ROW_ONLY = "the module does not give each row of a larger batch a result of its own"
 _BRANCH_BUDGETS = 4  # A probe of a branch may be this many times as large as the others.
 
 
@@ -38,6 +40,18 @@ class UserModelExport:
     graph: ir.Model  # `run` leaves the traced fp32 graph here.
 
     def __init__(self, source: SourceModel, options: ExportOptions) -> None:
+        if (axes := with_batch_axis(options.axes)) is not None:
+            source.take_rows_singly("", unbatched=True)
+            options = replace(options, axes=axes)
+        try:
+            self._discover(source, options)
+        except (RowsNotSeparate, ParityError):
+            if not source.may_hold_one_row():
+                raise
+            source.take_rows_singly(_ONE_ROW_ONLY)
+            self._discover(source, options)
+
+    def _discover(self, source: SourceModel, options: ExportOptions) -> None:
         pad_to, pad_id = options.pad_to, options.pad_id
         self._source, self._options, self._ranges = source, options, ValueRanges(source, pad_id)
         _log.info("finding the axes of the inputs and outputs")
@@ -57,6 +71,8 @@ class UserModelExport:
             raise InputError(f"pad_id {pad_id} is in no input's vocabulary; correct it")
         try:
             outputs = find_outputs(source, full, time, frozen=bool(pad_to))
+        except RowsNotSeparate:
+            raise
         except InputError:
             # If tracing fails too, its error is better, because it names a line of the source.
             source.check_traceable(full(3, time), bool(pad_to))

@@ -16,7 +16,7 @@ import numpy as np
 
 from rnnx.export.parity.probes import Feed
 from rnnx.export.signature.value_ranges import ValueRanges
-from rnnx.export.sources.base import InputAxis, InputRejected, SourceModel
+from rnnx.export.sources.base import InputAxis, InputRejected, RowsNotSeparate, SourceModel
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.inputs.ragged import Array
 
@@ -69,8 +69,20 @@ def parse_axes(example: Feed, stated: Mapping[str, str]) -> tuple[Axes, dict[str
     return axes, roles
 
 
-def complete_axes(example: Feed, stated: Axes) -> Axes:
-    """Gives the remaining inputs each stated axis wherever they have an axis of its size."""
+def with_batch_axis(stated: Mapping[str, str]) -> dict[str, str] | None:
+    """Returns the `axes` option with a first axis added, if it describes a single sequence."""
+    texts = {name: "".join(str(text).lower().split()) for name, text in stated.items()}
+    shapes = {n: t for n, t in texts.items() if re.fullmatch(r"(\w*mask:)?(_,)*time[2-9]?(,_)*", t)}
+    if not shapes or any("batch" in text for text in texts.values()):
+        return None
+    return texts | {name: re.sub(r"^(\w*mask:)?", r"\1batch,", t) for name, t in shapes.items()}
+
+
+def complete_axes(example: Feed, stated: Axes, batch: Mapping[str, int]) -> Axes:
+    """Gives the remaining inputs each stated axis wherever they have an axis of its size.
+
+    `batch` has the batch axes that the model or its example function declares.
+    """
     sizes: dict[str, int] = {}
     for name, own in stated.items():
         for index, axis in own.items():
@@ -82,6 +94,11 @@ def complete_axes(example: Feed, stated: Axes) -> Axes:
     axes = dict(stated)
     for name in example.keys() - stated.keys():
         found = [(i, a) for i, n in enumerate(example[name].shape) for a in sizes if sizes[a] == n]
+        if name in batch:
+            found = [
+                (batch[name], "batch"),
+                *((i, a) for i, a in found if i != batch[name] and a != "batch"),
+            ]
         found = found[:1] if example[name].ndim == 1 else found
         axes[name] = dict(found)
         names = sorted(axis for _, axis in found)
@@ -123,12 +140,14 @@ class AxisFinder:
     def _find_batch(self) -> dict[str, int]:
         """Returns each input's batch axis."""
         if bare := [name for name in self._example if not self._candidate_axes(name)]:
-            raise InputError(self._source.frozen_axis_message("batch", bare[0], ""))
+            raise RowsNotSeparate(self._source.frozen_axis_message("batch", bare[0], ""))
         choices = itertools.product(*map(self._candidate_axes, self._example))
         same_size = (axes for axes in choices if len(set(map(self._size, axes))) == 1)
         results = [(dict(a), self._test_rows(a)) for a in itertools.islice(same_size, _MAX_TRIALS)]
         best = max([_RowTest.SOME_OUTPUTS, *(result for _, result in results)])
         found = [axes for axes, result in results if result == best]
+        if len(found) > 1:  # Tags may stay the same by chance, so see what the layers take.
+            found = [axes for axes in found if self._keeps_steps(axes)] or found
         if len(found) > 1:
             name = next(name for name in found[0] if found[0][name] != found[1][name])
             either = f"axis {found[0][name]} or {found[1][name]}"
@@ -137,9 +156,16 @@ class AxisFinder:
             return found[0]
         # If rows mix, the export is refused later, with the layer that mixes them.
         resizable = [axes for axes, result in results if result != _RowTest.REJECTED]
-        if resizable and (len(resizable) > 1 or len(self._example) > 1):
+        several = len(resizable) > 1 or len(self._example) > 1
+        if resizable and several and not self._source.may_hold_one_row():
             return resizable[0]
-        raise InputError(self._source.frozen_axis_message("batch", self._first, self._failure))
+        raise RowsNotSeparate(self._source.frozen_axis_message("batch", self._first, self._failure))
+
+    def _keeps_steps(self, axes: Mapping[str, int]) -> bool:
+        """Returns whether the recurrent layers take as many steps when these axes grow."""
+        longer = {name: values.repeat(2, axes[name]) for name, values in self._example.items()}
+        steps = self._source.recurrent_steps
+        return self._source.accepts(longer) and steps(longer) == steps(self._example)
 
     def _test_rows(self, axes: Iterable[InputAxis]) -> _RowTest:
         more, fewer, rng = {}, {}, np.random.default_rng(0)

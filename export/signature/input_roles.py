@@ -50,9 +50,9 @@ def find_inputs(
     source: SourceModel, ranges: ValueRanges, stated: Mapping[str, str], pad_to: int | None
 ) -> list[TensorSpec]:
     """Describes each input for the manifest. `stated` is the user's `axes` option."""
-    axes, roles = parse_axes(source.example, stated)
+    axes, roles = parse_axes(source.example, {**source.known_axes, **stated})
     if any("time" in own.values() for own in axes.values()):
-        axes = complete_axes(source.example, axes)
+        axes = complete_axes(source.example, axes, source.batch_axes or {})
     else:
         axes = AxisFinder(source, ranges, pad_to, axes).find()
     specs = {name: tensor_spec(name, values, axes[name]) for name, values in source.example.items()}

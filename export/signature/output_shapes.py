@@ -11,7 +11,7 @@ from dataclasses import replace
 from rnnx.export.parity.probes import Feed, Probe
 from rnnx.export.signature.input_roles import tensor_spec
 from rnnx.export.signature.value_ranges import first_rejected_between
-from rnnx.export.sources.base import InputRejected, SourceModel
+from rnnx.export.sources.base import ONE_ROW_REMEDY, InputRejected, RowsNotSeparate, SourceModel
 from rnnx.runtime.bundle.manifest import TensorSpec
 from rnnx.runtime.errors import InputError
 
@@ -63,9 +63,10 @@ def find_outputs(
 def _check_axes(name: str, shape: tuple[int, ...], follows: list[list[str]], five: Feed) -> None:
     rows = [(shape[i], five[name].shape[i]) for i, axes in enumerate(follows) if "batch" in axes]
     if rows != [(3, 5)] or any(len(axes) > 1 for axes in follows):
-        raise InputError(
+        raise RowsNotSeparate(
             f"the output {name}, of shape {list(shape)} for 3 rows, has no axis with a place for "
-            "each row, so rows could not be told apart; give it one, or leave it out"
+            "each row, so rows could not be told apart; give it one, or leave it out. "
+            + ONE_ROW_REMEDY
         )
     if sum(map(len, follows)) > 2:
         raise InputError(

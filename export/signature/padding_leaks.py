@@ -15,7 +15,7 @@ from rnnx.export.parity.gate import ParityError
 from rnnx.export.parity.model_oracle import SourceOracle
 from rnnx.export.parity.probes import Probe
 from rnnx.export.signature.value_ranges import ValueRanges
-from rnnx.export.sources.base import InputRejected, SourceModel
+from rnnx.export.sources.base import ONE_ROW_REMEDY, InputRejected, SourceModel
 from rnnx.runtime.bundle.manifest import Manifest, TensorSpec
 
 _log = logging.getLogger("rnnx")
@@ -31,7 +31,8 @@ def check_rows_are_independent(source: SourceModel, manifest: Manifest, probe: P
         raise ParityError(
             "a row's result depends on the other rows of its batch, so no bundle was written. "
             f"{where}Look for a reduction across the batch or across packed data, as in "
-            "data.mean(0), and for a layer whose batch_first does not fit its input"
+            "data.mean(0), and for a layer whose batch_first does not fit its input. "
+            + ONE_ROW_REMEDY
         )
 
 

@@ -1,14 +1,15 @@
 """Converts between a module's nested arguments and results and a graph's flat, named tensors.
 
 `forward` may take and return any nesting of tuples, dicts and dataclasses. Each array in the
-example becomes an input named after its path. Any other leaf, such as a flag, is a constant of the
-graph.
+example becomes an input named after its path, and so does each list of rows, with another for its
+lengths. Any other leaf, such as a flag or a scalar tensor, is a constant of the graph.
 """
 
 import contextlib
 import dataclasses
 import inspect
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn.utils import rnn
 
 from rnnx.export.parity.probes import Feed
+from rnnx.export.sources.row_lists import RowListOps, as_rows, unpadded
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.inputs.ragged import Array
 
@@ -40,9 +42,31 @@ class InputSlot:
 class Arguments:
     """The structure of one example call, which can be repeated with other tensors."""
 
-    def __init__(self, module: nn.Module, example: Any, method: str = "forward") -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        example: Any,
+        method: str,
+        lists: Mapping[_Path, InputSlot | None] | None = None,
+    ) -> None:
+        """`lists` has the path of each list of rows, and its lengths' input if that is settled.
+
+        By default, the lists of rows are those whose items differ in length.
+        """
         self._method, self._arguments = method, _bind(module, method, example)
-        leaves = dict(_leaves(dict(self._arguments.arguments), (), _is_array))
+        given = dict(self._arguments.arguments)
+        whole = dict(_leaves(given, (), lambda value: _is_array(value) or bool(as_rows(value))))
+        rows = {path: found for path, leaf in whole.items() if (found := as_rows(leaf))}
+        # A list of equal arrays may be rows too, or states; only running the module can tell.
+        self.lists_alone = list(rows) if not any(map(_is_array, whole.values())) else []
+        ragged = [path for path, found in rows.items() if len(set(map(len, found))) > 1]
+        rows = {path: rows[path] for path in (ragged if lists is None else lists) if path in rows}
+        leaves: dict[_Path, Any] = {}
+        for path, leaf in whole.items():
+            if path in rows:
+                leaves[path] = rnn.pad_sequence(rows[path], batch_first=True)
+            else:
+                leaves.update(_leaves(leaf, path, _is_array))
         for path, leaf in leaves.items():
             if isinstance(leaf, rnn.PackedSequence):
                 raise InputError(
@@ -50,6 +74,10 @@ class Arguments:
                     "wrap the module in one that takes a padded tensor and lengths, and packs them"
                 )
         arrays = {path: leaf for path, leaf in leaves.items() if _is_array(leaf)}
+        # A scalar is a setting that all rows share, unless it comes first, as one token may.
+        for path in [path for path, leaf in arrays.items() if getattr(leaf, "ndim", 1) == 0]:
+            if path != next(iter(arrays)):
+                leaves[path] = arrays.pop(path).item()
         if not arrays:
             raise InputError(f"the example holds no tensor; give the arguments of `{method}`")
         self._inputs: dict[_Path, InputSlot] = {}
@@ -65,6 +93,40 @@ class Arguments:
             kind = Tensor if isinstance(leaf, Tensor) else type(leaf)
             self._inputs[path] = InputSlot(name, kind, tensor.dtype)
             self.example[name] = tensor.to(graph_dtype(tensor.dtype)).numpy().copy()
+        self.lists: dict[_Path, tuple[InputSlot, type]] = {}  # Their lengths, and a row's type.
+        self.known_axes: dict[str, str] = {}  # These have the form of the `axes` option.
+        for path, found in rows.items():
+            lengths = np.array(list(map(len, found)))
+            self._add_list(path, lengths, type(whole[path][0]), (lists or {}).get(path))
+
+    def like(self, module: nn.Module, example: Any) -> "Arguments":
+        """Returns the structure of another call, which has this one's form."""
+        return Arguments(module, example, self._method, {p: s for p, (s, _) in self.lists.items()})
+
+    def fixed_numbers(self) -> dict[str, float]:
+        """Returns the numeric arguments that the graph fixes, by name."""
+        fixed = {
+            str(p[0]): v for p, v in self.numbers.items() if len(p) == 1 and p not in self._sizes
+        }
+        return {name: value for name, value in fixed.items() if math.isfinite(value)}
+
+    def _add_list(self, path: _Path, lengths: Array, kind: type, slot: InputSlot | None) -> None:
+        """Adds a list's lengths as an input, unless it shares an earlier list's time axis."""
+        name = self._inputs[path].name
+        slots = list(dict.fromkeys(slot for slot, _ in self.lists.values()))
+        equal = (each for each in slots if np.array_equal(self.example[each.name], lengths))
+        if (slot := slot or next(equal, None)) is None:
+            wanted = f"{name}_lengths" if slots or "lengths" in self.example else "lengths"
+            slot = InputSlot(_names([(wanted,)], self.example)[0], Tensor, torch.int64)
+        if not np.array_equal(self.example.setdefault(slot.name, lengths), lengths):
+            raise InputError(
+                f"the rows of {name} are as long as another list's in one example and not in "
+                "another; give an example in which their lengths differ"
+            )
+        slots.append(slot)
+        axis = f"time{slots.index(slot) + 1}" if slots.index(slot) else "time"
+        self.known_axes |= {name: f"batch,{axis}", slot.name: f"lengths:{axis}"}
+        self.lists[path] = slot, kind
 
     def find_sizes(self, others: Sequence["Arguments"]) -> None:
         """Ties each number like `seq_len` to the axis that it follows in the other examples."""
@@ -92,7 +154,7 @@ class Arguments:
 
     def feed_of(self, module: nn.Module, arguments: Any) -> Feed:
         """Returns the tensors of another call, whose other arguments must equal the example's."""
-        other = Arguments(module, arguments, self._method)
+        other = self.like(module, arguments)
         parameters = self._arguments.signature.parameters
         defaults: dict[_Path, Any] = {(name,): each.default for name, each in parameters.items()}
         for path in (self.constants.keys() | other.constants.keys()) - self._sizes.keys():
@@ -110,6 +172,9 @@ class Arguments:
         """Calls the module with `value_of` each input slot, and sizes taken from `tensors`."""
 
         def rebuilt(value: Any, path: _Path) -> Any:
+            if path in self.lists:
+                lengths, kind = self.lists[path]
+                return unpadded(value_of(self._inputs[path]), value_of(lengths), kind)
             if path in self._inputs:
                 return value_of(self._inputs[path])
             if path in self._sizes:
@@ -128,7 +193,12 @@ class Arguments:
         bound = inspect.BoundArguments(self._arguments.signature, arguments)
         # Calling the module itself, and not `forward`, also runs its hooks.
         function = module if self._method == "forward" else attrgetter(self._method)(module)
-        return function(*bound.args, **bound.kwargs)
+        with (
+            RowListOps()
+            if self.lists and torch.compiler.is_exporting()
+            else contextlib.nullcontext()
+        ):
+            return function(*bound.args, **bound.kwargs)
 
     def results(self, returned: Any) -> dict[str, Tensor]:
         """Flattens what `forward` returned into named tensors. Packed ones become batch-first."""

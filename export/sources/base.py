@@ -13,9 +13,15 @@ from rnnx.runtime.errors import InputError
 
 InputAxis = tuple[str, int]  # An input's name, and the index of one of its axes.
 
+ONE_ROW_REMEDY = "Or give an example of one row, for a bundle that runs a row at a time"
+
 
 class InputRejected(InputError):
     """The user's model failed on an input. Export provokes this to learn what the model accepts."""
+
+
+class RowsNotSeparate(InputError):
+    """No axis of an input or an output holds rows that the model keeps apart."""
 
 
 class SourceModel(abc.ABC):
@@ -28,6 +34,7 @@ class SourceModel(abc.ABC):
     # These two are set only where the model or its example function declares them.
     batch_axes: dict[str, int] | None = None
     dynamic_axes: set[InputAxis] | None = None
+    known_axes: Mapping[str, str] = {}  # What the example's form implies, as the `axes` option.
     pad_ids: Sequence[int] = ()  # The `padding_idx` of each embedding.
     constants: Mapping[str, float] = {}  # The scalar inputs that the graph fixes, by name.
     # Why the graph that `graphs` last yielded takes only one row. `run` takes any number.
@@ -77,6 +84,14 @@ class SourceModel(abc.ABC):
     @abc.abstractmethod
     def run_forward_only(self, feed: Feed) -> Feed:
         """Runs the model with zero input weights in each recurrent layer's backward direction."""
+
+    def may_hold_one_row(self) -> bool:
+        """Returns whether the example may be one sequence, or a batch of one."""
+        return False
+
+    def take_rows_singly(self, reason: str, unbatched: bool = False) -> None:
+        """Makes `run` call the model on a row at a time, and gives the example a batch axis."""
+        raise InputError("name a batch axis in the axes of each input")
 
     def check_traceable(self, probe: Probe, frozen_time: bool) -> None:
         """Raises `InputError` if a line of the model's code keeps the graph from being dynamic."""

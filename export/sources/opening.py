@@ -40,7 +40,7 @@ def open_source(model: Any, example: Any, options: ExportOptions) -> SourceModel
             "give example=(x, lengths), or --example FILE.py:FUNCTION"
         )
     origin = ORIGINS.get(model, "a PyTorch module")
-    return ModuleSource(checked_copy(model), origin, example, options.method)
+    return ModuleSource(checked_copy(model), origin, example, options.method, options.pad_to)
 
 
 def checked_copy(module: _Module) -> _Module:

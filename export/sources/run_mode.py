@@ -54,6 +54,8 @@ class RunMode(TorchFunctionMode):
             _check_packed(*args)
             if self._forward_only and args[8]:
                 args = (*args[:3], _without_backward_input(args[3], args[5]), *args[4:])
+        elif name.removesuffix("_cell") in _RECURRENT_OPS:
+            self.rows.add(len(args[0]))
         result = func(*args, **kwargs or {})
         if isinstance(first := result[0] if type(result) is tuple and result else result, Tensor):
             self.sizes.add(first.numel())

@@ -7,7 +7,7 @@ the parity reference. Both run under a function mode that keeps every tensor in 
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,16 +21,17 @@ from rnnx.export.parity import layer_diff
 from rnnx.export.parity.probes import Feed, Probe
 from rnnx.export.sources.arguments import Arguments, InputSlot, as_argument, graph_dtype
 from rnnx.export.sources.base import InputAxis, InputRejected, SourceModel
+from rnnx.export.sources.one_row import OneRow, unit_axis
 from rnnx.export.sources.run_mode import RunMode
 from rnnx.export.sources.tracebacks import call_user_code, describe_error
 from rnnx.export.sources.user_code import unwrapped
 from rnnx.export.tracing.input_checks import InputChecks, find_input_checks
-from rnnx.export.tracing.trace import Trace
+from rnnx.export.tracing.trace import Forward, Trace
 from rnnx.runtime.bundle.manifest import Manifest
 from rnnx.runtime.errors import InputError, first_line
 
 # Rows and steps differ, so that axes can be told apart. A convolution may need more steps than 7.
-_EXAMPLE_ROWS, _EXAMPLE_STEPS = 3, (7, 29, 211, 2003)
+_EXAMPLE_ROWS, _EXAMPLE_STEPS = 3, (7, 29, 211, 2003, 16000)
 
 
 def private_copy(module: nn.Module) -> Any:
@@ -68,7 +69,12 @@ class ModuleSource(SourceModel):
     _trace: Trace  # This made the graph that `graphs` last yielded.
 
     def __init__(
-        self, module: nn.Module, origin: str, example: Any, method: str = "forward"
+        self,
+        module: nn.Module,
+        origin: str,
+        example: Any,
+        method: str = "forward",
+        pad_to: int | None = None,
     ) -> None:
         """Takes over `module`, which must come from `private_copy`."""
         self.name, self.origin = type(module).__name__, origin
@@ -79,12 +85,19 @@ class ModuleSource(SourceModel):
         self.pad_ids = [e.padding_idx for e in embeddings if e.padding_idx is not None]
         self._unflattened: dict[str, list[InputAxis]] = {}  # The input axes that split each output.
         self._other_examples: list[Arguments] = []  # The example function's, at other shapes.
+        self._one_row: OneRow | None = None  # This is set if the module takes one row a call.
         if callable(example):
-            self._use_example_function(example)
+            self._use_example_function(example, [pad_to] if pad_to else _EXAMPLE_STEPS)
         else:
             self._use_example(example)
         self._arguments.find_sizes(self._other_examples)
+        self.constants, self.known_axes = (
+            self._arguments.fixed_numbers(),
+            self._arguments.known_axes,
+        )
         self._check_example()
+        if self.batch_axes and self.may_hold_one_row():
+            self.take_rows_singly("the module fails on a batch of more than one row")
 
     def run(self, feed: Feed, exact: bool = True) -> Feed:
         return self._run(feed, RunMode(exact))
@@ -97,19 +110,52 @@ class ModuleSource(SourceModel):
 
     def to_feed(self, arguments: Any) -> Feed:
         """Returns the graph's inputs for another call that has the example's form."""
-        return self._arguments.feed_of(self._float32, arguments)
+        feed = self._arguments.feed_of(self._float32, arguments)
+        return self._one_row.batched(feed) if self._one_row else feed
+
+    def may_hold_one_row(self) -> bool:
+        if self._one_row or self._arguments.lists:
+            return False
+        if self.batch_axes:
+            return all(self.example[name].shape[i] == 1 for name, i in self.batch_axes.items())
+        self._run(self.example, mode := RunMode(exact=False))
+        first = next(iter(self.example.values()))
+        if (mode.rows - {1}) & set(first.shape):
+            return False
+        return first.ndim <= 2 or mode.rows == {1} or unit_axis(first) is not None
+
+    def take_rows_singly(self, reason: str, unbatched: bool = False) -> None:
+        example, known = self.example, self.batch_axes or {}
+        if unbatched := unbatched or (
+            not known and unit_axis(next(iter(example.values()))) is None
+        ):
+            reason = "the module takes one sequence, with no batch axis"
+        self._one_row = rows = OneRow.of(example, self.run(example), known, unbatched)
+        self.example, self.batch_obstacle = rows.batched(example), reason
+        self.batch_axes = {name: axis or 0 for name, axis in rows.inputs.items()}
+        if self.dynamic_axes is not None:
+            self.dynamic_axes = {(n, i + (rows.inputs[n] is None)) for n, i in self.dynamic_axes}
 
     def graphs(self, manifest: Manifest, probe: Probe) -> Iterator[ir.Model]:
-        frozen = bool(manifest.padding.pad_to)
-        arguments = self._float32, self._forward, probe, self._input_checks(probe), frozen
-        for trim in (False, True):
-            self._trace = Trace(*arguments, manifest.outputs, trim)
-            yield self._trace.graph()
-            if not self._trace.rnn_patches.trim_matters:
-                return
+        """Traces the module on a batch, and if that cannot be done, on one row."""
+        failure = None
+        if not self._one_row:
+            try:
+                yield from self._traces(self._forward, manifest, probe)
+                if not self._arguments.lists:
+                    return
+                self.batch_obstacle = "the module's work on its list of rows mixes their steps"
+            except InputError as error:
+                failure, self.batch_obstacle = error, str(error).partition("\n")[0]
+        rows = self._one_row or OneRow({spec.name: spec.batch_axis for spec in manifest.inputs})
+        try:
+            yield from self._traces(rows.traced(self._forward, manifest.outputs), manifest, probe)
+        except InputError as error:
+            raise failure or error from error.__cause__
 
     def check_traceable(self, probe: Probe, frozen_time: bool) -> None:
-        Trace(self._float32, self._forward, probe, self._input_checks(probe), frozen_time).graph()
+        forward = self._one_row.traced(self._forward, []) if self._one_row else self._forward
+        Trace(self._float32, forward, probe, self._input_checks(probe), frozen_time).graph()
 
     def frozen_axis_message(self, axis: str, name: str, failure: str) -> str:
         cause = f"at another size the module fails with {failure}"
@@ -118,7 +164,7 @@ class ModuleSource(SourceModel):
                 f"{name} has no batch axis: {cause if failure else 'no axis holds separate rows'}. "
                 "Every tensor in the example needs one, and the module must take its size from "
                 "them, as in x.size(0); make any other tensor an attribute of the module. If the "
-                "module takes one sequence at a time, give it a batch of them"
+                f"example is one sequence, name its axes with no batch, as in --axes {name}=time"
             )
         return (
             f"{name} has no {axis} axis that can vary{f': {cause}' if failure else ''}. "
@@ -166,6 +212,15 @@ class ModuleSource(SourceModel):
         module = self._record_layers(probe)
         return layer_diff.first_to_differ(module, self._trace.layer_values(probe))
 
+    def _traces(self, forward: Forward, manifest: Manifest, probe: Probe) -> Iterator[ir.Model]:
+        frozen = bool(manifest.padding.pad_to)
+        arguments = self._float32, forward, probe, self._input_checks(probe), frozen
+        for trim in (False, True):
+            self._trace = Trace(*arguments, manifest.outputs, trim)
+            yield self._trace.graph()
+            if not self._trace.rnn_patches.trim_matters:
+                return
+
     def _input_checks(self, probe: Probe) -> InputChecks:
         return find_input_checks(lambda: self.run(probe.feed, exact=False))
 
@@ -183,6 +238,11 @@ class ModuleSource(SourceModel):
         return results
 
     def _run(self, feed: Feed, mode: RunMode) -> Feed:
+        if self._one_row:
+            return self._one_row.run(lambda row: self._call(row, mode), feed)
+        return self._call(feed, mode)
+
+    def _call(self, feed: Feed, mode: RunMode) -> Feed:
         module = self._float64 if mode.exact else self._float32
         floats = torch.float64 if mode.exact else torch.float32
         try:
@@ -197,10 +257,24 @@ class ModuleSource(SourceModel):
         }
 
     def _use_example(self, example: Any) -> None:
-        self._arguments = Arguments(self._float32, example, self._method)
+        self._arguments = plain = Arguments(self._float32, example, self._method)
+        if plain.lists_alone and not plain.lists:
+            lists = dict.fromkeys(plain.lists_alone)
+            self._arguments = Arguments(self._float32, example, self._method, lists)
+            if not self._takes_another_row():
+                self._arguments = plain
         self.example = self._arguments.example
 
-    def _use_example_function(self, function: Callable[..., Any]) -> None:
+    def _takes_another_row(self) -> bool:
+        example = self._arguments.example
+        try:
+            usual = self.run(example)
+            more = self.run({n: np.concatenate([v[:1], v]) for n, v in example.items()})
+        except InputRejected:
+            return False
+        return [v.shape for v in usual.values()] != [v.shape for v in more.values()]
+
+    def _use_example_function(self, function: Callable[..., Any], steps: Sequence[int]) -> None:
         """Calls the function. If it takes `(batch, time)`, other sizes show the dynamic axes."""
         try:
             inspect.signature(function).bind(_EXAMPLE_ROWS, _EXAMPLE_STEPS[0])
@@ -211,27 +285,28 @@ class ModuleSource(SourceModel):
             with torch.random.fork_rng(devices=[]):
                 return call_user_code(f"the example function, given {shape},", function, *shape)
 
-        for time in (*_EXAMPLE_STEPS, _EXAMPLE_STEPS[0]):
-            self._use_example(example(_EXAMPLE_ROWS, time))
+        shapes = [(rows, time) for time in steps for rows in (_EXAMPLE_ROWS, 1)]
+        for rows, time in (*shapes, shapes[0]):
+            self._use_example(example(rows, time))
             if self.accepts(self.example):
                 break
         resized: list[set[InputAxis]] = []
         first = self.example
         ranks = [(name, values.ndim) for name, values in first.items()]
-        for shape in (_EXAMPLE_ROWS + 2, time), (_EXAMPLE_ROWS, 2 * time + 3):
-            self._other_examples.append(Arguments(self._float32, example(*shape), self._method))
+        for shape in (rows + 2, time), (rows, 2 * time + 3):
+            self._other_examples.append(self._arguments.like(self._float32, example(*shape)))
             other = self._other_examples[-1].example
             if [(name, values.ndim) for name, values in other.items()] != ranks:
                 raise InputError(
                     "the example holds another number of tensors at another shape; "
-                    "make the module take padded tensors and their lengths, not a list of rows"
+                    "wrap the module in one that takes them stacked into one tensor"
                 )
             axes = ((name, axis) for name, rank in ranks for axis in range(rank))
             resized.append({(n, i) for n, i in axes if other[n].shape[i] != first[n].shape[i]})
-        batch, steps = resized
+        batch, times = resized
         self.batch_axes = dict(batch) if batch and len(dict(batch)) == len(batch) else None
-        if batch and steps:  # Otherwise the function ignores an argument.
-            self.dynamic_axes = batch | steps
+        if batch and times:  # Otherwise the function ignores an argument.
+            self.dynamic_axes = batch | times
 
     def _check_example(self) -> None:
         with torch.random.fork_rng(devices=[]):
