@@ -87,7 +87,9 @@ def _compile(
     for profile in profiles:
         least = profile.steps if profile.fixed else least_steps(manifest)
         typical = max(least, -(-profile.steps // 4))
-        corners = [(1, least), (profile.rows, typical), (profile.rows, profile.steps)]
+        # TensorRT for RTX 1.7 never finishes compiling a loop over time for exactly one row.
+        rows = 1 if "batch" in manifest.obstacles else max(2, profile.rows)
+        corners = [(1, least), (rows, typical), (rows, profile.steps)]
         shapes = builder.create_optimization_profile()
         try:
             for spec in manifest.inputs:
