@@ -36,7 +36,7 @@ def proven_bundle(gate: Gate, graph: ir.Model, precision: str) -> Bundle:
         draft, fused = _unsupported_by("fused", str(reason), draft), []
     draft, kernels = with_kernels(gate, draft, variants)
     draft = gate.with_findings(draft, columns + kernels + fused)
-    return draft if precision == "int8" else _tried_on_tensorrt(draft)
+    return draft if precision == "int8" else _tried_on_tensorrt(draft, graph)
 
 
 def with_kernels(gate: Gate, draft: Bundle, variants: Variants) -> tuple[Bundle, list[Column]]:
@@ -80,7 +80,12 @@ def _fused(gate: Gate, draft: Bundle, graph: ir.Model) -> tuple[Bundle, Column]:
     return fused, column
 
 
-def _tried_on_tensorrt(draft: Bundle) -> Bundle:
+def _tried_on_tensorrt(draft: Bundle, graph: ir.Model) -> Bundle:
+    if "batch" in draft.manifest.obstacles:
+        # TensorRT for RTX 1.7 never finishes compiling a Scan for exactly one row.
+        draft = draft.without(LOWERED_GRAPH)
+        if any(node.op_type in ("Scan", "Loop") for node in graph.graph.all_nodes()):
+            return _unsupported_by("trt", "it cannot compile a loop for a single row", draft)
     if not (reason := why_not_buildable(draft)):
         return draft
     plain = draft.without(LOWERED_GRAPH)
