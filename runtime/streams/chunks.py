@@ -84,6 +84,13 @@ class Chunks:
                 result[name] = row
         return results
 
+    def format_one(self, outputs: Outputs, wanted: tuple[str, ...] | None) -> dict[str, Any]:
+        result = {}
+        for spec in self.manifest.chosen_outputs(wanted):
+            out = outputs[spec.name]
+            result[spec.name] = out.values if isinstance(out, Ragged) else out[0]
+        return result
+
     def _named(
         self, first: Any, inputs: dict[str, Any], outputs: Any
     ) -> tuple[dict[str, Any], tuple[str, ...] | None]:

@@ -3,8 +3,8 @@
 # The two classes are the two halves of one mechanism.
 # ruff: noqa: SLF001
 
-import threading
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -14,9 +14,9 @@ from rnnx.runtime.inputs.ragged import Array, Batch, Outputs
 from rnnx.runtime.streams.carriers import Carrier
 from rnnx.runtime.streams.chunks import Chunks
 from rnnx.runtime.streams.state import StateLayout
+from rnnx.runtime.streams.turns import Turns
 
 _STREAM_CLOSED = "the stream is closed; open another with model.stream()"
-_TWICE = "the stream is given twice; join its chunks, or push them one after the other"
 
 
 class Stream:
@@ -25,12 +25,11 @@ class Stream:
     Threads that use one stream at the same time take turns, in no fixed order.
     """
 
-    __slots__ = ("__weakref__", "_held", "_owner", "_turn")
+    __slots__ = ("__weakref__", "_held", "_owner")
 
     def __init__(self, owner: "Streams", held: bytes) -> None:
         self._owner: Streams | None = owner  # None once the stream is closed.
         self._held = held
-        self._turn = threading.Lock()
 
     def push(self, chunk: Any = None, /, *, outputs: Any = None, **inputs: Any) -> dict[str, Any]:
         """Runs the next steps, given as one row of `Model.run`, and returns that row's outputs.
@@ -38,27 +37,30 @@ class Stream:
         A per-step output covers this chunk, and a per-row one is the answer so far. The model's
         states are left out of the inputs. After an error, the stream is as it was.
         """
-        with self._turn:
-            held, owner = self._held, self._owner or self._open_owner()
-            carrier = owner._carrier or owner._open_carrier()
+        owner, alone = self._owner or self._open_owner(), {self}
+        owner._turns.take(alone)
+        try:
+            held, carrier = self._held, self._owner and owner._carrier
+            if not carrier:
+                carrier = self._open_owner()._open_carrier()
             plain = type(chunk) is np.ndarray and outputs is None and not inputs
             if plain and (answer := carrier.run_array(held, chunk)):
                 return answer
             batch = owner.chunks.one(chunk, inputs, outputs)
             results, (self._held,) = carrier.run((held,), batch)
-        return owner.chunks.format(results, batch.wanted)[0]
+        finally:
+            owner._turns.give_back(alone)
+        return owner.chunks.format_one(results, batch.wanted)
 
     @property
     def state(self) -> dict[str, Array]:
         """A copy of the state, as arrays by name. `Model.stream(state=...)` goes on from it."""
-        with self._turn:
-            held, owner = self._held, self._open_owner()
+        with self._turn() as (owner, held):
             return owner._layout.arrays(owner._open_carrier().record(held))
 
     def reset(self) -> None:
         """Takes the stream back to the start of a sequence."""
-        with self._turn:
-            owner = self._open_owner()
+        with self._turn() as (owner, _):
             self._held = owner._open_carrier().hold(owner._layout.initial)
 
     def close(self) -> None:
@@ -82,6 +84,16 @@ class Stream:
         owner = self._owner
         return f"<rnnx.Stream of {owner.manifest.model}>" if owner else "<rnnx.Stream (closed)>"
 
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[tuple["Streams", bytes]]:
+        turns = self._open_owner()._turns
+        turns.take({self})
+        try:
+            held = self._held
+            yield self._open_owner(), held
+        finally:
+            turns.give_back({self})
+
     def _open_owner(self) -> "Streams":
         if (owner := self._owner) is None:
             raise InputError(_STREAM_CLOSED)
@@ -96,7 +108,7 @@ class Streams:
 
     def __init__(self, chunks: Chunks, layout: StateLayout, carrier: Carrier) -> None:
         self.chunks, self.manifest = chunks, chunks.manifest
-        self._layout = layout
+        self._layout, self._turns = layout, Turns()
         self._carrier: Carrier | None = carrier  # None once the model is closed.
 
     def open(self, state: Any = None) -> Stream:
@@ -115,12 +127,7 @@ class Streams:
     ) -> Batch | None:
         """Validates the arguments of `Model.push`. Returns None if there are no streams."""
         batch = self._batch(streams, chunks, inputs, outputs)
-        seen = set()
-        for row, stream in enumerate(batch.streams if batch else ()):
-            self.check_stream(stream, row)
-            if stream in seen:
-                raise InputError(_TWICE, row)
-            seen.add(stream)
+        self._check_streams(batch.streams if batch else ())
         return batch
 
     def check(self, chunk: Any, inputs: dict[str, Any], outputs: Any = None) -> Batch:
@@ -132,7 +139,7 @@ class Streams:
         self.chunks.check_frames(batch)
 
     def check_stream(self, stream: Any, row: int | None = None) -> None:
-        if not isinstance(stream, Stream):
+        if type(stream) is not Stream:
             raise InputError(f"give a stream from model.stream(), not {type(stream).__name__}", row)
         if stream._owner is None:
             raise InputError(_STREAM_CLOSED, row)
@@ -142,25 +149,21 @@ class Streams:
     def run(self, streams: Sequence[Stream], batch: Batch) -> Outputs:
         """Runs row i of a batch as the next chunk of stream i. An error changes no stream."""
         carrier = self._open_carrier()
-        while True:
-            held: list[bytes] = []
-            try:
-                for stream in streams:
-                    if type(stream) is not Stream or not stream._turn.acquire(False):
-                        break
-                    held.append(stream._held)
-                    if stream._owner is not self:
-                        self.check_stream(stream, len(held) - 1)
-                else:
-                    outputs, following = carrier.run(held, batch)
-                    if following is not held:
-                        for stream, state in zip(streams, following, strict=True):
-                            stream._held = state
-                    return outputs
-            finally:
-                for stream in streams[: len(held)]:
-                    stream._turn.release()
-            self._wait_for(streams, len(held))
+        group = set(streams) if set(map(type, streams)) == {Stream} else set()
+        if len(group) < len(streams):
+            self._check_streams(streams)
+        self._turns.take(group)
+        try:
+            held = [stream._held for stream in streams]
+            if [stream._owner for stream in streams].count(self) < len(streams):
+                self._check_streams(streams)
+            outputs, following = carrier.run(held, batch)
+            if following is not held:
+                for stream, state in zip(streams, following, strict=True):
+                    stream._held = state
+        finally:
+            self._turns.give_back(group)
+        return outputs
 
     def format(
         self, outputs: Outputs, wanted: tuple[str, ...] | None = None
@@ -174,7 +177,7 @@ class Streams:
     def _batch(
         self, streams: Any, chunks: Any, inputs: dict[str, Any], outputs: Any
     ) -> Batch | None:
-        """Validates the chunks. `run` checks the streams themselves, as it takes their turns."""
+        """Validates the chunks. `run` checks the streams themselves, more cheaply."""
         if isinstance(streams, Mapping | set | str) or not np.iterable(streams):
             raise InputError(f"give a list of streams, not {type(streams).__name__}")
         streams = list(streams)
@@ -184,14 +187,14 @@ class Streams:
         batch.streams = streams
         return batch if streams else None
 
-    def _wait_for(self, streams: Sequence[Stream], row: int) -> None:
-        """Waits for a stream that was not free. Holding no other meanwhile rules out a deadlock."""
-        stream = streams[row]
-        self.check_stream(stream, row)
-        if stream in streams[:row]:
-            raise InputError(_TWICE, row)
-        with stream._turn:
-            pass
+    def _check_streams(self, streams: Sequence[Any]) -> None:
+        seen = set()
+        for row, stream in enumerate(streams):
+            self.check_stream(stream, row)
+            if stream in seen:
+                remedy = "join its chunks, or push them one after the other"
+                raise InputError(f"the stream is given twice; {remedy}", row)
+            seen.add(stream)
 
     def _open_carrier(self) -> Carrier:
         if (carrier := self._carrier) is None:
