@@ -112,7 +112,7 @@ class TrtEngine : public Engine {
   }
 
   void execute(size_t profile, const SubBatch& sub_batch, const Pinned& inputs,
-               const Pinned& outputs) const {
+               std::span<const void*> outputs) const {
     const std::lock_guard guard(turn_);
     const Current current(device);
     try {
@@ -190,7 +190,7 @@ class TrtEngine : public Engine {
   }
 
   void queue(nv::IExecutionContext& context, const SubBatch& sub_batch, const Pinned& inputs,
-             const Pinned& outputs) const {
+             std::span<const void*> outputs) const {
     const auto place = [&](size_t index, const Spec& spec, const Shape& shape) {
       std::byte* address = on_device_[index].reserve(device, std::max(shape.bytes, size_t{1}));
       require(context.setTensorAddress(spec.name.c_str(), address), "set a tensor's address");
@@ -214,9 +214,9 @@ class TrtEngine : public Engine {
     }
     require(context.enqueueV3(stream()), "run the batch");
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (const size_t bytes = Shape(manifest.outputs[i], sub_batch).bytes) {
-        device.call(device.driver.copy, outputs[i].data(), on_device_[inputs.size() + i].data(),
-                    bytes, stream_.get());
+      if (const size_t bytes = Shape(manifest.outputs[i], sub_batch).bytes; bytes && outputs[i]) {
+        device.call(device.driver.copy, const_cast<void*>(outputs[i]),
+                    on_device_[inputs.size() + i].data(), bytes, stream_.get());
       }
     }
   }
@@ -254,9 +254,10 @@ class TrtSession : public PaddingSession {
            " steps; make it again with `rnnx build`");
     }
     for (size_t i = 0; i < outputs.size(); ++i) {
-      outputs[i] = pin(outputs_[i], Shape(manifest_.outputs[i], sub_batch).bytes);
+      const size_t bytes = Shape(manifest_.outputs[i], sub_batch).bytes;
+      outputs[i] = wanted(i) ? pin(outputs_[i], bytes) : nullptr;  // The others stay on the GPU.
     }
-    engine_.execute(*profile, sub_batch, inputs_, outputs_);
+    engine_.execute(*profile, sub_batch, inputs_, outputs);
   }
 
   std::byte* pin(Pinned::value_type& buffer, size_t bytes) const {
