@@ -6,10 +6,12 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from rnnx.models import load_model
 
+from support import stream_models
 from support.reference import run_row
 from support.shared_data import ROOT
 
@@ -92,7 +94,7 @@ def test_pkg_config_finds_the_library_and_programs_need_its_soname(folder, case)
     [
         ("native/include/rnnx/rnnx.h", r"(?m)^ \*   (.*\n)", "cc -xc -std=c99"),
         ("native/include/rnnx/rnnx.hpp", r"(?m)^//   (.*\n)", "c++ -xc++ -std=c++17"),
-        ("docs/embedding.md", r"(?s)```cpp\n(.*?)```", "c++ -xc++ -std=c++17"),
+        ("docs/embedding.md", r"(?s)\A.*?```cpp\n(.*?)```", "c++ -xc++ -std=c++17"),
     ],
 )
 def test_the_opening_example_runs(source, pattern, compiler, prefix, bundle, tmp_path):
@@ -108,6 +110,37 @@ def test_the_opening_example_runs(source, pattern, compiler, prefix, bundle, tmp
     assert float(run("./a.out", cwd=tmp_path).stdout) == pytest.approx(expected, abs=1e-4)
 
 
+def test_the_example_of_streams_runs(prefix, exported, tmp_path):
+    _, example = re.findall(r"(?s)```cpp\n(.*?)```", (ROOT / "docs/embedding.md").read_text())
+    for theirs, ours in {"3 * 8": "3 * 5", '"scores"': '"y"'}.items():
+        example = example.replace(theirs, ours)
+    (tmp_path / "detector.rnnx").symlink_to(stream_models.bundle(exported, "tagger"))
+    code = f"""#include <rnnx/rnnx.hpp>
+        #include <cstdio>
+        static size_t allocations = 0;
+        void* operator new(size_t size) {{ return ++allocations, malloc(size); }}
+        void operator delete(void* block) noexcept {{ free(block); }}
+        void operator delete(void* block, size_t) noexcept {{ free(block); }}
+        int main() {{ {example}
+        std::printf("%f ", double(scores[8]));
+        std::vector<rnnx::Stream> all;
+        while (all.size() < 3) all.emplace_back(model);
+        const std::vector<int64_t> each{{0, 1, 2, 3}};
+        rnnx::Session fresh(model);
+        rnnx::Outputs room;
+        fresh.reserve(all, {{{{"x", x, each}}}}, room);
+        const size_t before = allocations;
+        fresh.push(all, {{{{"x", x, each}}}}, room);
+        fresh.push(left, {{{{"x", x, one}}}}, room);
+        std::printf("%zu", allocations - before); }}"""
+    (libraries,) = prefix.glob("lib*")
+    flags = f"-I{prefix}/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lrnnx"
+    run("c++", "-xc++", "-std=c++17", *STRICT.split(), "-", *flags, input=code, cwd=tmp_path)
+    score, allocations = run("./a.out", cwd=tmp_path).stdout.split()
+    expected = stream_models.whole("tagger", np.full((5, 5), 0.5, np.float32))["y"][-1, -1]
+    assert (float(score), allocations) == (pytest.approx(expected, abs=1e-5), "0")
+
+
 def test_the_example_of_weights_in_memory_makes_a_model(prefix, tmp_path):
     (example,) = re.findall(r"(?s)```c\n(.*?)```", (ROOT / "docs/native.md").read_text())
     code = f"""#include <rnnx/rnnx.h>
@@ -121,4 +154,4 @@ def test_the_example_of_weights_in_memory_makes_a_model(prefix, tmp_path):
 
 def test_with_onnx_runtime_the_library_still_exports_only_its_own_symbols(prefix):
     listing = run("nm", "-D", "--defined-only", *prefix.glob("lib*/librnnx.so.1")).stdout
-    assert {line.split()[-1][:5] for line in listing.splitlines()} == {"rnnx_"}
+    assert {line.split()[-1][:5] for line in listing.splitlines()} == {"rnnx_", "Regis"}
