@@ -32,7 +32,8 @@ def swap_in_kernels(model: ir.Model) -> Swap:
     for layer in layers_in(model):
         layer.dtype = layouts.dtype_of(layer)
         if reason := _obstacle(layer):
-            swap.obstacles.append(f"{layer_of(layer.node)} {reason}")
+            if (obstacle := f"{layer_of(layer.node)} {reason}") not in swap.obstacles:
+                swap.obstacles.append(obstacle)  # A layer of PyTorch's may be several nodes.
         else:
             swap.layers.append(_replace(layer, layouts))
     model.opset_imports[DOMAIN] = 1
