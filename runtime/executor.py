@@ -39,6 +39,7 @@ class Executor:
         self._pad_to = manifest.padding.pad_to
         self._streams = LazyStreams(bundle, engine_name, options)
         self._trimmed = [spec for spec in manifest.outputs if spec.trimmed]
+        self._per_step = [spec for spec in manifest.outputs if spec.role == "step"]
         as_is = isinstance(self.engine, ArrayEngine) and not manifest.built_in
         self._direct = DirectInputs(manifest) if as_is and len(manifest.axes) < 2 else None
 
@@ -80,6 +81,22 @@ class Executor:
             raise EngineError(CLOSED)
         run = path or engine.run
         return run(batch) if time is None else run_padded_to(self.manifest, time, run, batch)
+
+    def run_rows(self, rows: Any, inputs: dict[str, Any], outputs: Any) -> dict[str, Any]:
+        """Takes all three steps for the arguments of `Model.run`."""
+        if (direct := self._direct) and (engine := self.engine):
+            named, wanted = named_inputs(self.manifest, rows, inputs, outputs)
+            if (arrays := direct.stacked(named)) and (sizes := direct.sizes(arrays)):
+                results: dict[str, Any]
+                results = cast(ArrayEngine, engine).run_arrays(arrays, sizes[0], sizes[1], wanted)
+                for spec in self._per_step:
+                    if spec.name in results:
+                        results[spec.name] = [
+                            *np.ascontiguousarray(spec.rows_first(results[spec.name]))
+                        ]
+                return results
+        batch, formatted = self.check_call(rows, inputs, outputs)
+        return formatted(self.run(batch))
 
     def run_padded(
         self, inputs: Mapping[str, Any], wanted: tuple[str, ...] | None = None

@@ -45,9 +45,7 @@ class Model:
         if an input was one, and otherwise a list with one array for each row. A per-row input or
         output, or a state, is one array in the graph's shape. `outputs` names the ones to compute.
         """
-        executor = self.executor
-        batch, formatted = executor.check_call(rows, inputs, outputs)
-        return formatted(executor.run(batch))
+        return self.executor.run_rows(rows, inputs, outputs)
 
     def run_padded(
         self, arrays: Mapping[str, Any] | None = None, /, *, outputs: Any = None, **inputs: Any

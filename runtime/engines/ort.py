@@ -175,7 +175,7 @@ class OrtEngine(ArrayEngine):
         self, inputs: Mapping[str, Array], rows: int, steps: Steps, wanted: tuple[str, ...] | None
     ) -> dict[str, Array]:
         if self._takes_lengths:
-            inputs = {**inputs, KERNEL_LENGTHS: np.full(rows, steps, np.int32)}
+            inputs = {**inputs, KERNEL_LENGTHS: _full_lengths(rows, steps)}
         return self._run_graph(inputs, self._plan(rows, steps, wanted))
 
     def _even_length(self, batch: Batch, rows: int) -> int:
@@ -227,6 +227,11 @@ class OrtEngine(ArrayEngine):
                 if output.dtype != dtype:
                     raise EngineError(f"the graph's {name} is not {dtype}; export the bundle again")
         return dict(zip(plan.names, outputs, strict=False))
+
+
+@functools.lru_cache(256)
+def _full_lengths(rows: int, steps: Steps) -> Array:
+    return np.full(rows, steps, np.int32)
 
 
 class _Plan(NamedTuple):

@@ -1,7 +1,7 @@
 """Recognises padded arrays that a graph can take exactly as they are.
 
-`run_padded` then need not unpad, transpose or copy them. This accepts a subset of what the full
-checks accept, and leaves everything else to them, since they word the errors.
+A call then need not unpad, transpose or copy them. This accepts a subset of what the full checks
+accept, and leaves everything else to them, since they word the errors.
 """
 
 import functools
@@ -23,6 +23,26 @@ class DirectInputs:
         self._names = {spec.name for spec in manifest.inputs}
         self._markers = [spec for spec in manifest.inputs if spec.derived or spec.ends_rows]
         self._checks = functools.lru_cache(256)(self._plan)
+        self._steps = [spec for spec in manifest.inputs if spec.role == "step"]
+
+    def stacked(self, inputs: dict[str, Any]) -> dict[str, Any] | None:
+        """Turns the inputs of `run` into those of `run_padded`, if no row would need padding."""
+        if self._markers or self._manifest.padding.pad_to:
+            return None
+        stacked = inputs.copy()
+        for spec in self._steps:
+            rows = inputs.get(spec.name)
+            if type(rows) is list and rows and type(first := rows[0]) is np.ndarray:
+                if first.dtype != spec.numpy_dtype or len(rows) > self._manifest.limits.max_batch:
+                    return None
+                if len(rows) == 1:
+                    rows = first[None]
+                elif all(type(row) is np.ndarray and row.shape == first.shape for row in rows):
+                    rows = np.array(rows)
+            if type(rows) is not np.ndarray or rows.ndim != len(spec.shape):
+                return None
+            stacked[spec.name] = spec.graph_order(rows)
+        return stacked
 
     def sizes(self, inputs: Mapping[str, Any]) -> tuple[int, int, int] | None:
         """Returns the rows, the padded length and the longest row's, or None to decline."""
