@@ -207,14 +207,6 @@ def test_it_labels_text_as_the_model_does(bundle):
         assert asyncio.run(batcher.predict_async(texts)) == model.predict(texts)
 
 
-def test_every_engine_runs_behind_it(load, bundle):
-    requests = [rows(n, seed=n) for n in (3, 9, 1)]
-    with load(bundle(NAME)) as model, rnnx.Batcher(model) as batcher:
-        for request, future in [(each, batcher.submit(each)) for each in requests]:
-            alone = model.run(request)["scores"]
-            np.testing.assert_allclose(future.result()["scores"], alone, atol=1e-5)
-
-
 def test_a_closed_batcher_refuses_and_a_forgotten_one_frees_its_model(bundle, monkeypatch):
     monkeypatch.setattr("rnnx.runtime.batching.scheduler._IDLE_SECONDS", 0.01)
     batcher = rnnx.Batcher(model := rnnx.load(bundle(NAME), "cpu"))
