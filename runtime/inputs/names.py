@@ -7,6 +7,7 @@ import numpy as np
 
 from rnnx.runtime.bundle.manifest import Manifest
 from rnnx.runtime.errors import InputError
+from rnnx.runtime.inputs.values import as_numbers
 
 
 def named_inputs(
@@ -19,7 +20,12 @@ def named_inputs(
             raise InputError(f"the input {twice[0]} is given twice; leave one out")
         inputs = {**given, **inputs}
     for name, fixed in manifest.constants.items():
-        if name in inputs and not np.array_equal(np.ravel(inputs.pop(name)), [fixed]):
+        if name not in inputs:
+            continue
+        inputs = inputs.copy()
+        value = as_numbers(inputs.pop(name), name, kinds="biuf")
+        # A float was stored as float32, which the number that the user typed is not.
+        if value.size != 1 or fixed not in (value.item(), value.astype(np.float32).item()):
             raise InputError(
                 f"{name} was fixed at {fixed} when the bundle was exported; "
                 "leave it out, or export again with an example that has the other value"
