@@ -1,9 +1,9 @@
 """What `rnnx bench` tells a user of their own bundle."""
 
+import functools
+
 import numpy as np
 import pytest
-import torch
-from torch import nn
 
 import rnnx
 from rnnx.benchmarks import benchmark, layer_shares
@@ -12,43 +12,12 @@ from rnnx.benchmarks.text_report import format_report
 from rnnx.benchmarks.workload import random_rows
 from rnnx.runtime.bundle.reader import read_bundle
 
-
-class Speaker(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.lstm, self.out = nn.LSTM(6, 16, batch_first=True), nn.Linear(16, 4)
-
-    def forward(self, x):
-        return self.out(self.lstm(x)[0]).relu()
-
-
-class OneRow(Speaker):
-    """It is exported with `max_batch` 1."""
-
-
-class OneStep(Speaker):
-    def forward(self, x, h, c):
-        y, (h, c) = self.lstm(x[:, None], (h, c))
-        return self.out(y[:, 0]), h, c
-
-
-EXAMPLES = {
-    Speaker: [(3, 7, 6)],
-    OneRow: [(3, 7, 6)],
-    OneStep: [(3, 6), (1, 3, 16), (1, 3, 16)],
-}
+from support.call_forms import EXAMPLES, OneRow, Speaker, bundle_of
 
 
 @pytest.fixture
 def own(exported):
-    def export(kind, precision="fp32"):
-        torch.manual_seed(0)
-        module, example = kind().eval(), tuple(map(torch.randn, EXAMPLES[kind]))
-        limits = {Speaker: {"max_length": 40}, OneRow: {"max_length": 40, "max_batch": 1}}
-        key = "bench", kind.__name__, precision
-        return exported(key, module, example=example, precision=precision, **limits.get(kind, {}))
-
-    return export
+    return functools.partial(bundle_of, exported)
 
 
 @pytest.mark.slow
