@@ -101,31 +101,37 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(config, items):
-    def needs_a_gpu(item):
+    def gpu_engines(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        return any(parameters.get(name) in GPU_ENGINES for name in GPU_FIXTURES)
+        return [parameters[name] for name in GPU_FIXTURES if parameters.get(name) in GPU_ENGINES]
+
+    def is_chosen(item):
+        """With --gpu, only the tests of the GPU engines that work here run. Otherwise none does."""
+        engines = gpu_engines(item)
+        return any(map(is_available, engines)) if config.getoption("gpu") else not engines
 
     def is_beyond_the_c_api(item):
         return "/c-api" in item.name and "conformance" not in item.path.name
 
     items[:] = [item for item in items if not is_beyond_the_c_api(item)]
-    items[:] = [item for item in items if needs_a_gpu(item) == config.getoption("gpu")]
+    items[:] = [item for item in items if is_chosen(item)]
     # An idle worker takes tests from the end of the other's queue. Ray's go first, so that one
     # worker runs them all and starts Ray once.
     items.sort(key=lambda item: "ray" not in item.fixturenames)
 
 
-def skip_if_unavailable(engine):
+@functools.cache
+def is_available(engine):
     try:
         probe(engine, Options.checked())
-    except Unavailable as error:
-        pytest.skip(f"{engine} is unavailable: {error}")
+    except Unavailable:
+        return False
+    return True
 
 
 @pytest.fixture(scope="session", params=GPU_ENGINES)
 def real_gpu(request):
     """Gives the name of each GPU engine that works on this machine's own hardware."""
-    skip_if_unavailable(request.param)
     return request.param
 
 
@@ -232,8 +238,6 @@ def load(request):
     flag = ISA_FLAGS.get(variant)
     if flag and not (platform.machine() == "x86_64" and flag in Path("/proc/cpuinfo").read_text()):
         pytest.skip(f"this processor lacks {variant}")
-    if request.param in GPU_ENGINES:
-        skip_if_unavailable(engine)
     double, package = gpu_double.Machine(), variant.partition("-")[2] or "tensorrt"
     environment = {"RNNX_CPU_ISA": variant} if variant else {}
     if request.param in ("cuda/emulated", "cuda/c-api"):

@@ -1,128 +1,194 @@
-"""`make gpu-check`: the conformance suite on each GPU engine here, then the benchmark."""
+"""Checks and times the GPU engines on this machine's GPU, and writes a report.
 
-import functools
+The parts run in the order of their value. Each step has its own process and time limit, and the
+report is written after each, so a hang or a crash loses only that step.
+"""
+
+import contextlib
 import itertools
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import click
-import torch
 
-import rnnx
-from rnnx.benchmarks import benchmark
-from rnnx.benchmarks.text_report import format_report
-from rnnx.export import export_model
-from rnnx.models import AttBiLSTM, load_model
+ROOT = Path(__file__).resolve().parents[1]
+PARTS = ("verify", "conformance", "benchmark", "sanitizers")
+VERDICT = "Verdict: "  # The summary repeats each line of a step's output that starts with this.
+
+PYTHON = (sys.executable,)
+PYTEST = (*PYTHON, "-m", "pytest", "--gpu", "-q", "--tb=short", "--continue-on-collection-errors")
+PYTEST += ("-p", "no:cacheprovider", "-o", "faulthandler_timeout=60")
+ENGINES_STEP = """
 from rnnx.runtime.doctor import diagnose
 from rnnx.runtime.engines import GPU_ENGINES
+found = [engine for engine in diagnose().engines if engine[0] in GPU_ENGINES]
+for name, works, why in found:
+    print(f"{name} is checked: {why}" if works else f"{name} is NOT CHECKED: {why}")
+raise SystemExit(0 if any(works for _, works, _ in found) else "no GPU engine works here")
+"""
+# Only our own kernels are instrumented. Some tests make driver calls that are meant to fail.
+SANITIZER = ("compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no")
+SANITIZER += tuple(
+    f"--kernel-name=kne={name}"
+    for name in ("embed", "head", "pack", "recur_rows", "recur_tiles", "step")
+)
+# With --quick, these tests run. The others also run without --gpu, on the emulator.
+QUICK_TESTS = "test_on_device or test_layouts or test_hardware or any_ragged and attbilstm-ids"
+MEMORY_TEST = "gives_the_memory_back"  # It cannot share the GPU with other tests.
 
-ROOT = Path(__file__).parents[1]
-# For each engine: a word of its peer's name, and the ratio wanted at each batch size.
-TARGETS = {"trt": ("plain", {256: 1.5}), "cuda": ("cuDNN", {1: 3, 32: 2, 256: 2, 2048: 2})}
+
+@dataclass
+class Step:
+    part: str
+    title: str
+    seconds: float  # The time limit.
+    command: tuple[str, ...]
+    result: str = "not run"
+    output: str = ""
+    took: float = 0
 
 
-def output_of(*arguments, under=()):
-    done = subprocess.run(
-        [*under, sys.executable, "-m", *arguments],
+def steps_of(quick, sizes, benchmark_options):
+    """Yields every part's steps. Their commands run from the root of the checkout."""
+    yield Step("verify", "Verify", 75, (*PYTHON, "-m", "rnnx", "verify"))
+    tests = (*PYTEST, "-m", "not (slow)") if quick else PYTEST  # --gpu overrides "not slow".
+    # Most of the tests' time goes on exports, which need no GPU. Half of the cores suffice.
+    workers = min(8, len(os.sched_getaffinity(0)) // 2)
+    shared = "--numprocesses", str(workers if workers > 1 else 0), "--dist", "worksteal"
+    chosen = f"not {MEMORY_TEST}" + (f" and ({QUICK_TESTS})" if quick else "")
+    yield Step("conformance", "Conformance", 150, (*tests, *shared, "-k", chosen))
+    alone = "tests/runtime/engines/gpu", "-k", MEMORY_TEST
+    yield Step("conformance", "Memory", 45, (*tests, *alone))
+    for units, precision in itertools.product(sizes, ["fp32"] if quick else ["fp32", "fp16"]):
+        command = *PYTHON, "tests/gpu_benchmark.py", str(units), precision, *benchmark_options
+        yield Step("benchmark", f"Benchmark, {units} units, {precision}", 75, command)
+    chosen = "on_a_stream" if quick else "keeps_arrays or on_a_stream or second_tile"
+    for tool in ("memcheck", "racecheck"):
+        command = *SANITIZER, f"--tool={tool}", *tests, "tests/runtime/engines/cuda", "-k", chosen
+        yield Step("sanitizers", f"Sanitizer: {tool}", 90, command)
+
+
+def run(step, seconds, environment):
+    """Runs a step for at most `seconds`, and shows its output as it comes."""
+    click.echo(f"\n== {step.title}")
+    if not shutil.which(step.command[0]):
+        step.result, step.output = "FAILED", f"{step.command[0]} is not on PATH"
+        click.echo(step.output)
+        return
+    start, chunks = time.monotonic(), []
+    process = subprocess.Popen(
+        step.command,
         cwd=ROOT,
-        text=True,
+        env=environment,
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
+        process_group=0,
     )
-    return done.stdout, done.returncode == 0
+
+    def copy_output():
+        while chunk := os.read(process.stdout.fileno(), 1 << 16):
+            chunks.append(chunk)
+            click.echo(chunk, nl=False)
+
+    reader = threading.Thread(target=copy_output, daemon=True)
+    reader.start()
+    step.result = "INTERRUPTED"
+    try:
+        step.result = "FAILED" if process.wait(seconds) else "passed"
+    except subprocess.TimeoutExpired:
+        step.result = "TIMED OUT"
+    finally:
+        # An interrupt makes Python say where it was, and pytest list the failures so far.
+        for ending in (signal.SIGINT, signal.SIGKILL):
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, ending)
+                process.wait(3)
+        reader.join(2)
+        step.output = b"".join(chunks).decode(errors="replace")
+        step.took = time.monotonic() - start
 
 
-def sanitized(tool):
-    if not shutil.which("compute-sanitizer"):
-        return "compute-sanitizer is not on PATH; it comes with the CUDA toolkit", False
-    # Some tests make calls that are meant to fail.
-    under = ["compute-sanitizer", "--tool", tool, "--error-exitcode=1", "--report-api-errors=no"]
-    kinds = "any_ragged", "fp16_bundle_holds", "to_fold", "a_stream", "keeps_arrays", "layer_size"
-    tests = f"cuda and not ort-cuda and ({' or '.join(kinds)})"
-    return output_of("pytest", "--gpu", "-q", "--tb=short", "-k", tests, under=under)
+def summary(steps):
+    rows = [f"| {step.title} | {step.result} | {step.took:.0f} |" for step in steps]
+    notes = [
+        f"- {step.title}: {line.removeprefix(VERDICT)}"
+        for step in steps
+        for line in step.output.splitlines()
+        if line.startswith(VERDICT)
+    ]
+    notes += [f"- {line}" for line in steps[0].output.splitlines()[-8:]]  # The engines.
+    return "\n".join(["| Step | Result | Seconds |", "|---|---|---|", *rows, "", *notes])
 
 
-def against_the_targets(report):
-    for result in report["results"]:
-        word, targets = TARGETS.get(result["name"], ("", {}))
-        if target := targets.get(result["batch"]):
-            line = f"{result['name']} at batch {result['batch']}: "
-            ratios = [(peer, ratio) for peer, ratio in result["speedup"].items() if word in peer]
-            for peer, ratio in ratios:
-                verdict = "met" if ratio >= target else "missed"
-                yield f"{line}{ratio:.2f}x {peer}; {target}x is {verdict}"
-            if not ratios:
-                yield f"{line}no verdict, since its peer is absent"
+def write_report(out, steps):
+    sections = [
+        f"## {step.title}: {step.result}\n\n```\n{step.output.strip()}\n```"
+        for step in steps
+        if step.output
+    ]
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text("\n\n".join(["# rnnx on a GPU", summary(steps), *sections]) + "\n")
+    except OSError as error:
+        raise click.ClickException(f"cannot write {out}: {error.strerror}") from error
 
 
-def module_of(units):
-    """Returns the trained AttBiLSTM, or a seeded one of another size with its tokenizer."""
-    module = trained = load_model("attbilstm")
-    if units != trained.BiLSTM.hidden_size:
-        torch.manual_seed(0)
-        module = AttBiLSTM(19, 100, units, 1, 0.5, vocab_size=trained.embedding.num_embeddings)
-        module.tokenizer = trained.tokenizer
-    return module
-
-
-def benchmarked(engines, units, precision, **options):
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            bundle = export_model(module_of(units), folder, precision=precision)
-            for engine in engines:  # `all` would pass over a broken one.
-                rnnx.load(bundle, engine).close()
-            report = benchmark(bundle, "all", device=0, **options)
-        except rnnx.Error as error:
-            return str(error), False
-    verdicts = ["The targets are for real sentences; give --data for a verdict."]
-    if options["data"]:
-        verdicts = against_the_targets(report)
-    return "\n".join([format_report(report), "", *verdicts]), True
-
-
-@click.command(help=__doc__)
-@click.option("--data", type=Path, help="Real sentences, one a line.")
-@click.option("--out", type=Path, default=ROOT / "build/gpu-report.md")
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--part", "parts", type=click.Choice(PARTS), multiple=True, default=PARTS)
+@click.option("--out", type=Path, default=ROOT / "build/gpu-report.md", help="A file or a folder.")
+@click.option("--minutes", default=7.0, help="The time limit of the whole check.")
+@click.option("--timeout", type=float, help="Seconds for each step, in place of its own limit.")
+@click.option("--quick", is_flag=True, help="Run a small sample of each part, as a rehearsal.")
+@click.option(
+    "--data",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True),
+    help="Sentences to time, one a line.  [default: random rows of their lengths]",
+)
 @click.option("--batch", "batch_sizes", multiple=True, default=(1, 32, 256, 2048))
-@click.option("--seconds", default=4.0)
+@click.option("--seconds", default=1.0, help="For timing each batch size.")
 @click.option("--units", "sizes", multiple=True, default=(100, 256))
-def main(out, sizes, **options):
-    engines = {name: (ok, why) for name, ok, why in diagnose().engines if name in GPU_ENGINES}
-    working = [name for name, (ok, _) in engines.items() if ok]
-    left_out = "".join(f"\n  {name}: {why}" for name, (ok, why) in engines.items() if not ok)
-    if not working:
-        raise click.ClickException(f"no GPU engine works here, so nothing was checked:{left_out}")
-    scope = f"checked: {', '.join(working)}"
-    if left_out:
-        scope += f"\nNOT CHECKED:{left_out}"
-    parts = {
-        "Engines": lambda: (scope, True),
-        "Machine": lambda: output_of("rnnx", "doctor"),
-        "Conformance": lambda: output_of("pytest", "--gpu", "-q", "--tb=short"),
-    }
-    if "cuda" in working:
-        parts |= {tool: functools.partial(sanitized, tool) for tool in ("memcheck", "racecheck")}
-    for units, precision in itertools.product(sizes, ("fp32", "fp16")):
-        run = functools.partial(benchmarked, working, units, precision, **options)
-        parts[f"Benchmark, {units} units, {precision}"] = run
-    out.parent.mkdir(parents=True, exist_ok=True)
-    failed = []
-    with out.open("w", buffering=1) as report:  # A crash in the driver keeps the earlier parts.
-        report.write("# rnnx on a GPU\n")
-        for title, run in parts.items():
-            click.echo(f"== {title}", err=True)
-            text, passed = run()
-            click.echo(text)
-            report.write(
-                f"\n## {title}{'' if passed else ': FAILED'}\n\n```\n{text.strip()}\n```\n"
-            )
-            failed += [] if passed else [title]
-    click.echo(f"{scope}\nwrote {out}")
-    if failed:
-        raise click.ClickException(f"failed: {'; '.join(failed)}")
+def main(parts, out, minutes, timeout, quick, data, batch_sizes, seconds, sizes):
+    deadline = time.monotonic() + 60 * minutes
+    out = out / "gpu-report.md" if out.is_dir() else out
+    if quick:
+        sizes, batch_sizes, seconds = [8], [32], 0
+    options = [f"--seconds={seconds}", *(f"--batch={size}" for size in batch_sizes)]
+    options += [f"--data={data}"] if data else []
+    engines = Step("", "Engines", 45, (*PYTHON, "-c", ENGINES_STEP))
+    steps = [engines, *(step for step in steps_of(quick, sizes, options) if step.part in parts)]
+    write_report(out, steps)
+    with tempfile.TemporaryDirectory(prefix="rnnx-test-store-") as store:
+        # The steps share the bundles that they export.
+        environment = {"RNNX_TEST_STORE": store, **os.environ, "PYTHONUNBUFFERED": "1"}
+        for step in steps:
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            if step.part == "sanitizers" and "cuda is checked" not in engines.output:
+                step.result = "skipped"  # They are for the kernels of `cuda`.
+                continue
+            try:
+                run(step, min(timeout or step.seconds, left), environment)
+            finally:
+                write_report(out, steps)
+            if engines.result != "passed":
+                break
+    write_report(out, steps)
+    click.echo(f"\n{summary(steps)}\n\nwrote {out}")
+    if engines.result != "passed":
+        raise click.ClickException("no GPU engine could be used, so nothing was checked")
+    if unfinished := [step for step in steps if step.result not in ("passed", "skipped")]:
+        again = " ".join(f"--part {part}" for part in dict.fromkeys(s.part for s in unfinished))
+        titles = "; ".join(step.title for step in unfinished)
+        raise click.ClickException(f"did not pass: {titles}\nTo run those again, give {again}")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from rnnx.models import AttBiLSTM, BiGRU
 from rnnx.runtime.engines.gpu.driver import find_gpu
 
 from support import zoo
-from support.reference import assert_matches
+from support.reference import assert_close, assert_matches
 from support.tiers import slow_except
 
 pytestmark = pytest.mark.parametrize("real_gpu", ["cuda"], indirect=True)
@@ -57,13 +57,17 @@ def longest():
 
 
 def checked_run(layer, count, most_steps):
-    """Runs `count` ragged rows, checks each against the equations, and returns rows and outputs."""
+    """Runs `count` ragged rows, checks every answer, and returns the rows and the outputs."""
     module, model, half = layer
     rng = np.random.default_rng(0)
-    distinct = zoo.rows_for(module, rng.integers(most_steps, size=DISTINCT_ROWS) + 1)
-    rows = [distinct[index] for index in rng.integers(DISTINCT_ROWS, size=count)]
+    distinct = zoo.rows_for(module, rng.integers(most_steps, size=min(count, DISTINCT_ROWS)) + 1)
+    picks = [*range(len(distinct)), *rng.integers(len(distinct), size=count - len(distinct))]
+    rows = [distinct[index] for index in picks]
     outputs = model.run(rows)
-    assert_matches(module, rows, outputs, half)
+    assert_matches(module, distinct, {k: v[: len(distinct)] for k, v in outputs.items()}, half)
+    for values in outputs.values():
+        firsts = np.concatenate([values[index] for index in picks])
+        assert_close(np.concatenate(values), firsts, atol=1e-3 if half else 2e-6)
     return rows, outputs
 
 
