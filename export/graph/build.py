@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import functools
+import gc
 import logging
 import re
 import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import onnx
 import onnx_ir as ir
@@ -15,6 +18,7 @@ import onnxscript.optimizer
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from rnnx.export.graph.layer import layers_in
 from rnnx.export.graph.layer_names import name_nodes_by_layer
@@ -74,7 +78,7 @@ def trace_built_in(module: RecurrentModel, manifest: Manifest) -> ir.Model:
 def traced_graph(module: nn.Module, example: tuple[Tensor, ...], **options: Any) -> ir.Model:
     """Returns the module's graph, with all work on its weights folded into initializers."""
     try:
-        with _TRACING, quiet():
+        with _TRACING, quiet(), _without_repeated_work():
             options |= {"dynamo": True, "verbose": False, "optimize": False}
             program = torch.onnx.export(module, example, opset_version=OPSET, **options)
             assert program is not None
@@ -127,6 +131,28 @@ def _cause(error: BaseException) -> str:
         lines += re.findall(r'File "((?:(?!/torch/|/rnnx/)[^"])+)", line (\d+)', str(error))
         error = error.__cause__
     return first_line(error) + (f" (at {':'.join(lines[-1])})" if lines else "")
+
+
+@contextlib.contextmanager
+def _without_repeated_work() -> Iterator[None]:
+    """Reuses the exporter's table of operators, and pauses the garbage collector.
+
+    The exporter builds that table again for every trace, and each full collection walks all of
+    PyTorch's objects.
+    """
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():
+            undo.callback(gc.enable)
+            gc.disable()
+        registry = copy.copy(_operator_registry())
+        registry.functions = {key: list(each) for key, each in registry.functions.items()}
+        undo.enter_context(mock.patch.object(ONNXRegistry, "from_torchlib", return_value=registry))
+        yield
+
+
+@functools.cache
+def _operator_registry() -> ONNXRegistry:
+    return ONNXRegistry.from_torchlib(OPSET)
 
 
 @contextlib.contextmanager

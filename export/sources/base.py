@@ -35,6 +35,7 @@ class SourceModel(abc.ABC):
     batch_axes: dict[str, int] | None = None
     dynamic_axes: set[InputAxis] | None = None
     known_axes: Mapping[str, str] = {}  # What the example's form implies, as the `axes` option.
+    known_states: Mapping[str, str] = {}  # What the model implies, as the `state` option.
     pad_ids: Sequence[int] = ()  # The `padding_idx` of each embedding.
     constants: Mapping[str, float] = {}  # The scalar inputs that the graph fixes, by name.
     # Why the graph that `graphs` last yielded takes only one row. `run` takes any number.

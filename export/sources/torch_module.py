@@ -6,6 +6,7 @@ the parity reference. Both run under a function mode that keeps every tensor in 
 
 import copy
 import inspect
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from rnnx.export.parity import layer_diff
 from rnnx.export.parity.probes import Feed, Probe
 from rnnx.export.sources.arguments import Arguments, InputSlot, as_argument, graph_dtype
 from rnnx.export.sources.base import InputAxis, InputRejected, SourceModel
+from rnnx.export.sources.kept_state import Attributes, KeptState, attributes, differing
 from rnnx.export.sources.one_row import OneRow, unit_axis
 from rnnx.export.sources.run_mode import RunMode
 from rnnx.export.sources.tracebacks import call_user_code, describe_error
@@ -30,8 +32,10 @@ from rnnx.export.tracing.trace import Forward, Trace
 from rnnx.runtime.bundle.manifest import Manifest
 from rnnx.runtime.errors import InputError, first_line
 
+_log = logging.getLogger("rnnx")
+
 # Rows and steps differ, so that axes can be told apart. A convolution may need more steps than 7.
-_EXAMPLE_ROWS, _EXAMPLE_STEPS = 3, (7, 29, 211, 2003, 16000)
+_EXAMPLE_ROWS, _EXAMPLE_STEPS = 3, (7, 29, 211, 512, 2003, 16000)
 
 
 def private_copy(module: nn.Module) -> Any:
@@ -86,6 +90,8 @@ class ModuleSource(SourceModel):
         self._unflattened: dict[str, list[InputAxis]] = {}  # The input axes that split each output.
         self._other_examples: list[Arguments] = []  # The example function's, at other shapes.
         self._one_row: OneRow | None = None  # This is set if the module takes one row a call.
+        self._kept = KeptState({}, {}, {})
+        fresh = attributes(module)
         if callable(example):
             self._use_example_function(example, [pad_to] if pad_to else _EXAMPLE_STEPS)
         else:
@@ -95,7 +101,7 @@ class ModuleSource(SourceModel):
             self._arguments.fixed_numbers(),
             self._arguments.known_axes,
         )
-        self._check_example()
+        self._check_example(fresh)
         if self.batch_axes and self.may_hold_one_row():
             self.take_rows_singly("the module fails on a batch of more than one row")
 
@@ -111,6 +117,9 @@ class ModuleSource(SourceModel):
     def to_feed(self, arguments: Any) -> Feed:
         """Returns the graph's inputs for another call that has the example's form."""
         feed = self._arguments.feed_of(self._float32, arguments)
+        if self._kept.pairs:  # The call starts a stream, from a state of zeros.
+            outputs = self._call(feed, RunMode(exact=False))
+            feed |= {name: np.zeros_like(outputs[to]) for name, to in self._kept.pairs.items()}
         return self._one_row.batched(feed) if self._one_row else feed
 
     def may_hold_one_row(self) -> bool:
@@ -232,7 +241,9 @@ class ModuleSource(SourceModel):
     def _forward(
         self, module: nn.Module, tensors: Mapping[str, Any], value_of: Callable[[InputSlot], Any]
     ) -> dict[str, Tensor]:
-        results = self._arguments.results(self._arguments.call(module, tensors, value_of))
+        with self._kept.given(module, tensors, value_of):
+            results = self._arguments.results(self._arguments.call(module, tensors, value_of))
+            results |= self._kept.following(module)
         for output, axes in self._unflattened.items():
             results[output] = results[output].unflatten(0, [tensors[n].shape[i] for n, i in axes])
         return results
@@ -308,19 +319,51 @@ class ModuleSource(SourceModel):
         if batch and times:  # Otherwise the function ignores an argument.
             self.dynamic_axes = batch | times
 
-    def _check_example(self) -> None:
+    def _check_example(self, fresh: Attributes) -> None:
+        """Checks that the module runs, and gives one result. `fresh` precedes its first call."""
         with torch.random.fork_rng(devices=[]):
             try:
-                self.run(self.example, exact=False)
-                first, second = self.run(self.example), self.run(self.example)
+                first = self._run(self.example, mode := RunMode(exact=False))
+                # An output may be the state itself, which the next call overwrites.
+                first, after = copy.deepcopy(first), attributes(self._float32)
+                second = copy.deepcopy(self.run(self.example, exact=False))
+                if differing(fresh, after) and not _same(first, second):
+                    self._kept = KeptState(fresh, after, attributes(self._float32))
+                repeatable = _same(self.run(self.example), self.run(self.example))
             except InputRejected as error:
                 if isinstance(error.__cause__, InputError):
                     raise
                 raise InputError(f"the module fails on its own example: {error}") from error
-        if not all(np.array_equal(first[name], second[name], equal_nan=True) for name in first):
+        if not repeatable:
             raise InputError(
                 "the module gives two results for one input, even in eval mode, so no graph can "
                 "match it. If it draws random numbers, as F.dropout does without "
-                "training=self.training, stop that; if it keeps a state between calls, take the "
-                "state as an argument and return the next one"
+                "training=self.training, stop that; if it samples, export a method that gives the "
+                "scores, with --method"
             )
+        if self._kept.names and max(mode.steps, default=0) > 1:
+            message = "the module keeps %s between calls; in the bundle, each row starts afresh"
+            _log.warning(message, self._kept.names)
+        elif self._kept.names:
+            self._lift_state(first, second)
+
+    def _lift_state(self, first: Feed, second: Feed) -> None:
+        """Makes inputs and outputs of the state, which must then give these two calls' results."""
+        states = self._kept.lift(self.example)
+        zeros = {name: np.zeros_like(values) for name, values in states.items()}
+        for state, wanted in (zeros, first), (states, second):
+            feed = self.example | state
+            if not (states and self.accepts(feed) and _same(wanted, self.run(feed, exact=False))):
+                raise InputError(
+                    f"the module keeps {self._kept.names} between calls, and that is not a state "
+                    "of one shape that starts as zeros; reset the module before export, or make "
+                    "it take the state as an argument and return the next one"
+                )
+        message = "the module keeps %s between calls; the bundle takes and gives that state as %s"
+        _log.warning(message, self._kept.names, ", ".join(states))
+        self.example, self.known_states = self.example | states, self._kept.pairs
+        self.dynamic_axes = None
+
+
+def _same(wanted: Feed, got: Feed) -> bool:
+    return all(np.array_equal(wanted[name], got.get(name, ()), equal_nan=True) for name in wanted)
