@@ -9,8 +9,9 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # Python compiles a module when it is first imported, which is quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint install-all fuzz gpu-check bench bench-serve
+.PHONY: demo test lint install-all fuzz gpu-check gpu-kit bench bench-serve
 .PHONY: test-slow test-slow-python test-native test-sanitizers test-processors test-installs
+.PHONY: test-gpu-rehearsal
 
 demo: .venv/.rnnx
 	@printf '\n== Export the trained AttBiLSTM to ONNX, and check it against PyTorch\n'
@@ -36,9 +37,9 @@ lint: .venv/.rnnx .venv/.tools
 
 install-all: .venv/.rnnx .venv/.tools .venv/.cuda .venv/.ray $(BIN)/tritonserver
 
-# .ci/run runs these four parts itself, to overlap them with its other stages.
+# .ci/run runs these five parts itself, to overlap them with its other stages.
 test-slow: test-slow-python
-	$(MAKE) --jobs 2 --output-sync test-sanitizers test-processors test-installs
+	$(MAKE) --jobs 2 --output-sync test-sanitizers test-processors test-installs test-gpu-rehearsal
 
 test-slow-python: install-all
 	$(PYTEST) -m slow
@@ -54,12 +55,18 @@ test-processors:
 test-installs: .venv/.rnnx .venv/.tools
 	bash .ci/installs
 
+test-gpu-rehearsal: .venv/.cuda
+	bash .ci/gpu-rehearsal
+
 fuzz: .venv/.rnnx .venv/.tools
 	bash .ci/fuzz 600
 
 gpu-check: .venv/.rnnx .venv/.tools
 	$(PIP) --editable '.[cuda,ort-cuda]'
 	$(BIN)/python tests/gpu_check.py $(addprefix --data ,$(SENTENCES))
+
+gpu-kit:
+	bash .ci/gpu-offline prepare $(SENTENCES)
 
 bench: .venv/.rnnx .venv/.bench
 	$(BIN)/python -m rnnx.benchmarks --data ../shared/data --out build/bench
