@@ -101,8 +101,10 @@ def export_model(
         probes = sample_probes(samples, export.manifest, export.oracle, export.to_feed, tokenizer)
 
     draft = export.run(probes)
-    draw = export.draw if isinstance(export, UserModelExport) else draw_noise
-    draft = with_streams(draft, export.graph, export.oracle, draw, options.state)
+    draw, states = (
+        (export.draw, export.states) if isinstance(export, UserModelExport) else (draw_noise, {})
+    )
+    draft = with_streams(draft, export.graph, export.oracle, draw, states)
     files = {**files, **draft.files}
     manifest = replace(
         draft.manifest,
