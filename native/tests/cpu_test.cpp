@@ -1,5 +1,6 @@
 // The C API against a plain double-precision implementation, on every instruction set here.
 // It runs under the sanitizers and under emulation, where the Python suite cannot.
+#include <set>
 #include <thread>
 
 #include "reference.hpp"
@@ -13,9 +14,12 @@ rnnx_options on_cpu(const char* isa, int threads = 1) {
   return options;
 }
 
-void test_results(const Case& shape, const std::vector<const char*>& isas) {
+void test_results(const Case& shape, const std::vector<const char*>& isas, bool brief) {
   Network network(shape);
-  Rows many(network, 60), one(network, 1), few(network, 4);
+  // Small layers cost little, and they cover several blocks and long rows for all.
+  const bool whole = !brief || shape.hidden < 16;
+  const size_t rows = whole ? 60 : shape.hidden < 100 ? 14 : 7;
+  Rows many(network, rows, whole ? 110 : 9), one(network, 1), few(network, whole ? 4 : 2);
   Network in_int16 = network;
   in_int16.description.insert(1, R"("quantization": "int16", )");
   for (const char* isa : isas) {
@@ -89,9 +93,11 @@ void test_refusals() {
 
 }  // namespace
 
-// With the argument "best", only the best instruction set is tested.
+// With the argument "best", only the best instruction set is tested. With "brief", large layers get
+// few rows and steps, which suits an emulator.
 int main(int count, char** arguments) {
-  const bool only_best = count > 1 && !std::strcmp(arguments[1], "best");
+  const std::set<std::string> given(arguments + 1, arguments + count);
+  const bool only_best = given.contains("best"), brief = given.contains("brief");
   std::vector<const char*> isas;
   for (const char* isa : {"avx512-vnni", "avx512", "avx2-vnni", "avx2", "portable"}) {
     rnnx_model* model = nullptr;
@@ -107,14 +113,15 @@ int main(int count, char** arguments) {
     for (const char* head : {"attention", "final", "steps"}) {
       for (const size_t hidden : {1, 5, 16, 35, 101}) {
         ++n;
+        if (brief && hidden > 100 && head[0] == 'f') continue;
         test_results({cell, n % 2 ? "sum" : "concat", head, hidden, n % 7 ? 2u : 1u, 1 + n % 3,
                       n % 4 < 2 ? 0u : 23u, n % 3 ? 19u : 0u, head[0] == 's' && n % 4 % 3 != 0},
-                     isas);
+                     isas, brief);
       }
     }
   }
-  test_results({"lstm", "sum", "attention", 200, 2, 1, 23, 4, false}, isas);
-  test_results({"gru", "sum", "steps", 513, 1, 1, 0, 4, false}, isas);
+  test_results({"lstm", "sum", "attention", 200, 2, 1, 23, 4, false}, isas, brief);
+  test_results({"gru", "sum", "steps", 513, 1, 1, 0, 4, false}, isas, brief);
   test_refusals();
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed != 0;
