@@ -29,8 +29,9 @@ def main(out: Path, full: bool, only: list[str], listing: bool, drawing: bool, *
     """Time the cpu engine beside its peers on a grid of models, and write JSON, tables and plots.
 
     The default plan has all 36 headline cells (ids, one layer, 100 and 256 units, real lengths,
-    one thread), then int8, two threads against one, and scale. Last, each of the 30 models runs
-    once on one thread and once on all cores, with batch sizes and lengths in rotation.
+    one thread), then their models in every precision, int8, two threads against one, and scale.
+    Last, each of the 30 models runs once on one thread and once on all cores, with batch sizes and
+    lengths in rotation.
     """
     steps = plan(full, only)
     if listing:

@@ -22,7 +22,7 @@ class Config:
     units: int
     layers: int = 1
     input: str = "ids"
-    precision: str = "fp32"
+    precision: str = "fp32"  # "every" times each precision beside ONNX Runtime alone.
 
     @property
     def headline(self) -> bool:
@@ -46,6 +46,8 @@ class Cell:
     def group(self) -> str:
         if self.threads == "two":
             return "threads"
+        if self.config.precision == "every":
+            return "precisions"
         if self.config.precision == "int8":
             return "int8"
         first = self.config.headline and self.lengths in _REAL and self.threads == "one"
@@ -71,8 +73,10 @@ def plan(full: bool = False, only: Sequence[str] = ()) -> list[Cell | str]:
     headline = [cell for cell in every if cell.group == "headline"]
     int8 = [replace(c, precision="int8") for c in configs if (c.input, c.layers) == ("ids", 1)]
     all_int8 = [Cell(*cell) for cell in itertools.product(int8, BATCHES, _LENGTHS)]
+    every_precision = [replace(c, precision="every") for c in configs if c.headline]
     steps: list[Cell | str] = [
         *headline,
+        *(Cell(c, batch, "semeval") for c in every_precision for batch in BATCHES),
         *(all_int8 if full else _some_int8(int8)),
         *(Cell(c, 256, "semeval", "two") for c in configs if c.headline),
         *(Cell(c, 1, "semeval", "two") for c in configs if c.headline and c.units == 256),

@@ -31,6 +31,8 @@ from rnnx.runtime.errors import Error, InputError, Unavailable, first_line
 
 RESULTS, TABLES = "results.json", "tables.md"
 
+_TIMED_IN_FULL = ("headline", "precisions", "threads")
+
 _log = logging.getLogger("rnnx.benchmarks")
 
 
@@ -61,9 +63,9 @@ def run_plan(
                     results["scale"][step] = MEASURES[step](bundles, sentences, seconds / 2)
                 else:
                     check_cores(step)
-                    share = seconds if step.group in ("headline", "threads") else seconds / 3
-                    bundle, ids = bundles.seeded(step.config), corpora[step.lengths]
-                    results["cells"].append(cell := measure_cell(step, bundle, ids, share, peak))
+                    share = seconds if step.group in _TIMED_IN_FULL else seconds / 3
+                    cell = measure_cell(step, bundles, corpora[step.lengths], share, peak)
+                    results["cells"].append(cell)
                     outcome = f"{cell['speedup']:.2f}x"
             except Error as error:
                 kind = "skipped" if isinstance(error, Unavailable) else "failed"

@@ -9,6 +9,12 @@ from rnnx.benchmarks.tuning import TOLERANCES
 
 _FACTORS = ("model", "units", "layers", "input", "lengths", "batch", "threads")
 _COLUMNS = [factor.capitalize() for factor in _FACTORS]
+_PRECISIONS = {
+    "fp32": "speedup",
+    "fp16": "fp16_speedup",
+    "int8": "int8_speedup",
+    "fp16 over our fp32": "fp16_over_fp32",
+}
 _LOAD = (
     ["Load, s", "Peak, MiB", "Resident after, MiB"],
     "{load_seconds:.2f}|{load_peak_mib:.0f}|{resident_mib:.0f}",
@@ -37,7 +43,7 @@ _SCALE = {
 
 def format_tables(results: Record) -> str:
     cells = results["cells"]
-    with_peers = [cell for cell in cells if cell["group"] != "threads"]
+    with_peers = [cell for cell in cells if cell["group"] not in ("precisions", "threads")]
     lost = [c for c in with_peers if min(c["speedup"], c["speedup_over_int8"] or 1) < 1]
     threads = [
         [*_factors(c)[:-1], *(f"{ms:.3f}" for ms in c["mean_ms"].values()), f"{c['speedup']:.2f}x"]
@@ -49,6 +55,7 @@ def format_tables(results: Record) -> str:
         "Targets": _table(["Target", "Goal", "Figure", "Cells", "Verdict"], targets(results)),
         "Headline cells, by batch size": _by_batch(cells, "headline"),
         "int8 cells, by batch size": _by_batch(cells, "int8"),
+        "Each precision against ONNX Runtime in fp32": _precisions(cells),
         "Geometric means": _table(["Group", "Cells", "Ratio"], _means(with_peers)),
         "Cells that we lose": _cells(lost),
         "Two threads against one": _table([*_COLUMNS[:-1], "One, ms", "Two, ms", "Ratio"], threads),
@@ -94,6 +101,17 @@ def _by_batch(cells: list[Record], group: str) -> str:
         for model, units in sorted({(c["model"], c["units"]) for c in cells if c["group"] == group})
     ]
     return _table(["Model", "Units", *(f"Batch {batch}" for batch in BATCHES)], rows)
+
+
+def _precisions(cells: list[Record]) -> str:
+    cells = [cell for cell in cells if cell["group"] == "precisions"]
+    groups = {f"{c['model']}, {c['units']} units, batch {c['batch']}": [c] for c in cells}
+    rows = [
+        [name, *(summary(figures(members, key)) for key in _PRECISIONS.values())]
+        for name, members in (groups | {"**all**": cells}).items()
+        if members
+    ]
+    return _table(["Cell", *_PRECISIONS], rows)
 
 
 def _means(cells: list[Record]) -> Iterator[list[str]]:

@@ -33,6 +33,17 @@ def targets(results: Record) -> Iterator[list[str]]:
     caveat = "" if all("vnni" in cell["target"] for cell in int8) else "no VNNI"
     yield _mean("int8 against the fastest fp32 peer", 6, figures(int8), caveat)
     yield _mean("int8 against ONNX Runtime's int8", 2, figures(int8, "speedup_over_int8"), caveat)
+    every = [cell for cell in cells if cell["group"] == "precisions"]
+    caveat = "" if all("vnni" in cell["target"] for cell in every) else "no VNNI"
+    yield _mean(
+        "fp16 against our fp32, 100 and 256 units", 1.5, figures(every, "fp16_over_fp32"), caveat
+    )
+    yield _mean(
+        "int8 against ONNX Runtime's fp32, 100 and 256 units",
+        6,
+        figures(every, "int8_speedup"),
+        caveat,
+    )
     yield _mean("Two threads at batch 256", 1.7, figures(cells, group="threads", batch=256))
     yield _mean("Two threads at batch 1, 256 units", 1.3, figures(cells, group="threads", batch=1))
     # ONNX Runtime cannot be held to AVX2, so only a machine that has no more will do.

@@ -42,8 +42,10 @@ def tiny(monkeypatch, bundle, brief_tuning):
     rows = [np.arange(length, dtype=np.int32) for length in (3, 1, 4)]
     monkeypatch.setattr(run, "read_corpora", lambda _: {"semeval": rows, "ewt": rows})
     monkeypatch.setattr(run, "check_cores", lambda _: None)
-    for name in ("seeded", "built_in"):
-        monkeypatch.setattr(Bundles, name, lambda *_: bundle("rnn-forward-ids"))
+    monkeypatch.setattr(Bundles, "built_in", lambda _: bundle("rnn-forward-ids"))
+    monkeypatch.setattr(
+        Bundles, "seeded", lambda _, config, *__: bundle("rnn-forward-ids", config.precision)
+    )
     for name, value in {"LONG_ROW": 300, "WORDS": 50, "_ENGINES": ["cpu"]}.items():
         monkeypatch.setattr(scale, name, value)
 
@@ -71,13 +73,15 @@ def test_the_corpora_have_their_real_lengths():
 
 @pytest.mark.usefixtures("tiny")
 def test_a_run_writes_results_tables_and_plots(suite, tmp_path):
-    tables = suite("--only", CELL, "--only", "threads,rnn,b1", "--only", "scale").stdout
+    chosen = [CELL, "precisions,rnn,100x1,b32", "threads,rnn,b1", "scale"]
+    tables = suite(*(f"--only={words}" for words in chosen)).stdout
     results = json.loads((tmp_path / "out/results.json").read_text())
-    assert [cell["group"] for cell in results["cells"]] == ["headline", "threads"]
+    assert [cell["group"] for cell in results["cells"]] == ["headline", "precisions", "threads"]
     assert (tuple(results["scale"]), results["failed"]) == (SCALE, {})
     assert len(results["cells"][0]["results"]) == 4
     assert tables.strip() == (tmp_path / "out/tables.md").read_text().strip()
-    assert "7 of 7 planned" in tables
+    assert "8 of 8 planned" in tables
+    assert re.search(r"rnn, 100 units, batch 32( \| [\d.]+x){4}", tables)
     assert (tmp_path / "out/headline.svg").stat().st_size < 60_000
 
 
@@ -139,8 +143,13 @@ def test_with_no_compiler_the_peak_is_not_measured(tmp_path, monkeypatch):
 def test_targets_are_judged_on_geometric_means_and_int8_only_with_vnni(target, int8):
     ratios = [("headline", 1), ("headline", 9), ("other", 0.9), ("other", 3), ("int8", 7)]
     found = [{"group": group, "speedup": ratio, "target": target} for group, ratio in ratios]
+    found.append(
+        {"group": "precisions", "target": target, "fp16_over_fp32": 1.6, "int8_speedup": 6.5}
+    )
     machine = {"target": target, "features": []}
     rows = list(targets({"cells": found, "machine": machine, "scale": {}}))
     assert [row[-1] for row in rows[:4]] == ["missed", "met", "missed", "not measured"]
     assert (rows[0][2], rows[4][2]) == ("3.00x (1.00x to 9.00x)", "7.00x")
     assert rows[4][-1].startswith(int8)
+    assert [row[2] for row in rows[6:8]] == ["1.60x", "6.50x"]
+    assert all(row[-1].startswith(int8) for row in rows[6:8])
