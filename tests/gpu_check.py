@@ -34,8 +34,10 @@ for name, works, why in found:
     print(f"{name} is checked: {why}" if works else f"{name} is NOT CHECKED: {why}")
 raise SystemExit(0 if any(works for _, works, _ in found) else "no GPU engine works here")
 """
-# Only our own kernels are instrumented. Some tests make driver calls that are meant to fail.
+# Only our own kernels are instrumented. Some tests make driver calls that are meant to fail, and
+# importing PyTorch may take longer than the tool waits by default.
 SANITIZER = ("compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no")
+SANITIZER += ("--launch-timeout=0",)
 SANITIZER += tuple(
     f"--kernel-name=kne={name}"
     for name in ("embed", "head", "pack", "recur_rows", "recur_tiles", "step")
