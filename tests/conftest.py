@@ -15,7 +15,6 @@ import pytest
 import torch
 import torch._export.utils
 from hypothesis import settings
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import rnnx
 from rnnx.benchmarks import tuning
@@ -78,7 +77,6 @@ def pytest_configure(config):
 
 def speed_up_pytorchs_exporter():
     """Removes work that PyTorch repeats, with the same result, for every export in a process."""
-    ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
     utils = torch._export.utils
     utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
     # An annotation there is evaluated thousands of times, and only typing's Callable caches it.
