@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import csv
+import itertools
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -92,17 +93,17 @@ def _from_lines(text: str) -> list[str]:
 
 
 def _from_columns(lines: list[str], separator: str) -> list[str] | None:
-    """Reads lines that have an index before or after the name, below a header if there is one."""
+    """Reads lines that have an index before or after the name, below any title and header."""
     rows = [_cells(line, separator) for line in lines]
     rows = [row for row in rows if any(row)]  # A spreadsheet saves an empty row as separators.
     for at, rest in (0, slice(1, None)), (-1, slice(-1)):
-        pairs = [(row[at], separator.join(row[rest])) for row in rows]
-        pairs = pairs[1:] if pairs and not pairs[0][0].isdecimal() else pairs
+        pairs = [(row[at].removesuffix(".0"), separator.join(row[rest])) for row in rows]
+        pairs = list(itertools.dropwhile(lambda pair: not pair[0].isdecimal(), pairs))
         # After a space, a count from 1 is part of the names, as in "1 star" and "2 stars".
         for first in (0,) if separator == " " else (0, 1):
             names = _by_index(pairs, first)
             if names and all(names) and len(set(names)) == len(names) > 1:
-                if separator in "\t,;" and min(map(len, rows)) > 2:
+                if separator in "\t,;" and len(rows[-1]) > 2:
                     raise InputError("it has more columns than a class index and a name")
                 return names
         numbered = len(pairs) > 1 and all(index.isdecimal() and name for index, name in pairs)

@@ -23,7 +23,7 @@ from rnnx.export.signature.output_shapes import find_outputs
 from rnnx.export.signature.padding_leaks import check_rows_are_independent, with_padding_behaviour
 from rnnx.export.signature.value_ranges import ValueRanges
 from rnnx.export.sources.base import InputRejected, RowsNotSeparate, SourceModel
-from rnnx.runtime.bundle.manifest import Manifest, Padding
+from rnnx.runtime.bundle.manifest import Limits, Manifest, Padding
 from rnnx.runtime.bundle.reader import Bundle
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.terminal.progress import Progress
@@ -31,6 +31,7 @@ from rnnx.runtime.terminal.progress import Progress
 _log = logging.getLogger("rnnx")
 
 _ONE_ROW_ONLY = "the module does not give each row of a larger batch a result of its own"
+_SHORTEST_LIMIT = 64  # Export asks the user before it keeps rows shorter than this.
 _BRANCH_BUDGETS = 4  # A probe of a branch may be this many times as large as the others.
 
 
@@ -124,31 +125,52 @@ class UserModelExport:
         for graph in source.graphs(manifest, traced):
             _log.info("checking parity")
             try:
-                return self._proven(graph, traced, samples)
+                return self._proven(graph, manifest, traced, samples)
             except ParityError as error:
                 failure = failure or error
         assert failure is not None
         raise failure
 
-    def _proven(self, graph: ir.Model, traced: Probe, samples: list[Probe]) -> Bundle:
-        manifest = self.manifest
+    def _proven(
+        self, graph: ir.Model, manifest: Manifest, traced: Probe, samples: list[Probe]
+    ) -> Bundle:
         if obstacle := self._source.batch_obstacle:
             limits = replace(manifest.limits, max_batch=1)
             manifest = replace(manifest, limits=limits, obstacles={"batch": obstacle})
             samples = [each.take([row], trim=True) for each in samples for row in range(each.rows)]
-            traced = traced.take([0])
         manifest, branches = self._branches(manifest, traced)
         more = [replace(p, short=False) for _, p in branches if self._source.accepts(p.feed)]
         if more:
-            more.append(replace(traced, title=AS_TRACED, short=False))
+            more.append(
+                replace(traced.take([0]) if obstacle else traced, title=AS_TRACED, short=False)
+            )
         self.graph = finished(graph, manifest)
         oracle = SourceOracle(self._source, manifest, branches)
         with Progress(_log.isEnabledFor(logging.INFO)) as bar:
             gate = Gate(oracle, manifest, _shown([*self._probes(manifest), *more, *samples], bar))
-        bundle = proven_bundle(gate, self.graph, manifest.precision)
+        try:
+            bundle = proven_bundle(gate, self.graph, manifest.precision)
+        except ParityError:
+            if (limits := self._on_traced_side(oracle, manifest.limits, traced)) is None:
+                raise
+            return self._proven(graph, replace(manifest, limits=limits), traced, samples)
         if obstacle:
             _log.warning("the bundle runs one row at a time, which is slower: %s", obstacle)
         return bundle
+
+    def _on_traced_side(self, oracle: SourceOracle, limits: Limits, traced: Probe) -> Limits | None:
+        """Returns limits without the lengths at which the graph holds the wrong branch, if any."""
+        if oracle.wrong_branch is None or len(self._time) != 1:
+            return None
+        (line, probe), known = oracle.wrong_branch, self._time["time"]
+        steps, cause = probe.time["time"], f"{line} goes another way"
+        if steps > max(known, _SHORTEST_LIMIT) and not self._options.length_stated:
+            return replace(limits, max_length=lowered(self._options, steps - 1, f"{cause} on more"))
+        # This is tried once, since a test of a remainder would raise the limit again and again.
+        if steps < traced.time["time"] and limits.min_length == self.manifest.limits.min_length:
+            _log.warning("rows need at least %d steps: %s on fewer", steps + 1, cause)
+            return replace(limits, min_length=steps + 1)
+        return None
 
     def _branches(
         self, manifest: Manifest, traced: Probe

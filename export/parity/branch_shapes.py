@@ -59,7 +59,7 @@ def branch_shapes(
         failing = sizes[np.broadcast_to(fails(condition, start | {axis: sizes}), sizes.shape)]
         yield from (start | {axis: int(size)} for size in failing[failing < traced[axis]][-1:])
         for size in failing[failing >= traced[axis]][:1]:
-            skipped = np.arange(sizes[sizes < size].max(initial=size - 1) + 1, size + 1)
+            skipped = np.arange(sizes[sizes < size].max(initial=sizes[0] - 1) + 1, size + 1)
             first = skipped[fails(condition, start | {axis: skipped}).argmax()]
             yield start | {axis: int(first)}
 

@@ -19,6 +19,9 @@ class SourceOracle(Oracle):
     ) -> None:
         """`branches` has the lines that test a size, each with a probe that goes the other way."""
         self._source, self._manifest, self._branches = source, manifest, branches
+        self.wrong_branch: tuple[str, Probe] | None = (
+            None  # `explain` sets this, if it is the cause.
+        )
 
     def run(self, probe: Probe, exact: bool = True) -> Feed:
         rows = np.arange(probe.rows)
@@ -40,9 +43,11 @@ class SourceOracle(Oracle):
         wrong_anyway = any(probe.title == AS_TRACED for probe in failed)
         for line, branch in () if wrong_anyway else self._branches:
             if any(probe.name == branch.name for probe in failed):
+                self.wrong_branch = line, branch
                 return [
                     f"{line} tests a size, and goes the other way on the probe '{branch.name}'. A "
-                    "graph holds one branch: remove the test, or set limits that keep to one side"
+                    "graph holds one branch: remove the test, keep to one side with --max-length or "
+                    "--max-batch, or export for one length with --pad-to"
                 ]
         # Without padding, packed data has the same shape in the graph as in the module.
         probe = min(failed, key=lambda probe: (not probe.small, not probe.full, probe.rows == 1))

@@ -153,6 +153,7 @@ def probes(
     """Yields the random probes, or with `small` only those that a bundle may store."""
     limits, rng = manifest.limits, np.random.default_rng(0)
     longest, steps = budget or _budget_by_width(manifest)
+    longest = min(longest, limits.max_length)
     # A model that shortens its input needs longer rows to show as much.
     strides = [spec.steps[2] - 1 for spec in manifest.outputs if spec.steps]
     unit = max(1, limits.min_length // 2, *strides)

@@ -202,6 +202,9 @@ class AxisFinder:
         groups = self._resizable_groups(candidates, 2) or self._resizable_groups(candidates, 0.5)
         groups = {g: steps for g, steps in groups.items() if not set(g) <= set(masks)} or groups
         base = self._source.recurrent_steps(self._example)
+        groups = {
+            g: steps for g, steps in groups.items() if steps != base or not self._is_indexed(g)
+        }
         # Prefer the group that lengthens the latest recurrent layer: in a nested model, such as
         # characters within words, the outer layer runs last.
         last_layer = {group: _last_difference(base, steps) for group, steps in groups.items()}
@@ -237,6 +240,20 @@ class AxisFinder:
                 unmasked = [g for g in fitting if not dict(g).keys() & self._ranges.maybe_masks]
                 (unmasked or fitting)[0].append((name, index))
         return chosen
+
+    def _is_indexed(self, group: tuple[InputAxis, ...]) -> bool:
+        """Returns whether the model needs all of these axes and ignores any more, as of layers."""
+        shorter, size = dict(self._example), self._size(group[0])
+        for name, index in group:
+            shorter[name] = shorter[name].take(np.arange(size - 1), index)
+        if self._source.accepts(shorter):
+            return False
+        try:
+            longer = self._source.run(next(self._scaled(group, 2, with_lengths=False)))
+        except InputRejected:
+            return False
+        usual = self._source.run(self._example)
+        return all(np.array_equal(usual[name], longer.get(name, ())) for name in usual)
 
     def _grow_together(self, group: tuple[InputAxis, ...]) -> bool:
         feeds = itertools.chain(self._scaled(group, 2, True), self._scaled(group, 2, False))

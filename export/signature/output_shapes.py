@@ -52,12 +52,26 @@ def find_outputs(
             _log.warning("%s has all rows' steps on one axis; the bundle gives it two", name)
             return find_outputs(source, full, time, frozen)
         axes = {index: names[0] for index, names in enumerate(follows) if names}
+        if len([names for names in follows if "batch" in names]) > 1:
+            _check_shape_is_known(source, name, full(5, time))
         _check_axes(name, values.shape, follows, resized["batch"])
         spec = tensor_spec(name, values, axes)
         if spec.time_axis is not None:
             spec = replace(spec, steps=_length_formula(source, full, time, spec, base))
         specs.append(spec)
     return specs
+
+
+def _check_shape_is_known(source: SourceModel, name: str, probe: Probe) -> None:
+    """Refuses an output whose shape differs between rows of one length."""
+    feeds = (probe.take([row, row]).feed for row in range(probe.rows))
+    if len({source.run(feed)[name].shape for feed in feeds if source.accepts(feed)}) > 1:
+        raise InputError(
+            f"the shape of the output {name} depends on the inputs' values, and a bundle's may "
+            "depend only on their lengths. If an input holds lengths as fractions of the longest, "
+            "leave it out of the example: each row then runs at its own length. If the module "
+            "drops steps, as a CTC decoder does, export the method that gives the scores"
+        )
 
 
 def _check_axes(name: str, shape: tuple[int, ...], follows: list[list[str]], five: Feed) -> None:

@@ -18,16 +18,27 @@ OWN = ("--model", f"{FILE}:make", "--example", f"{FILE}:example")
 
 
 @pytest.mark.slow
-def test_the_documented_example_exports_with_its_checkpoint(run, tmp_path):
+def test_the_documented_example_exports_with_its_checkpoint_tokenizer_and_labels(run, tmp_path):
     source = runpy.run_path(FILE)
     module = source["make"]()
     state = {f"module.{key}": value for key, value in module.state_dict().items()}
     torch.save({"epoch": 3, "state_dict": state}, "best.pt")
-    assert "passed" in run("export", *OWN, "--checkpoint", "best.pt", "--max-length", 99).stdout
+    (tmp_path / "labels.csv").write_text("id,label\n1,good\n0,bad\n")
+    text = (
+        "--tokenizer",
+        ROOT / "tests/frozen/format-1.rnnx/tokenizer.json",
+        "--labels",
+        "labels.csv",
+    )
+    result = run("export", *OWN, *text, "--checkpoint", "best.pt", "--max-length", 99)
+    assert "passed" in result.stdout
+    assert "tracing the graph" in result.stderr
     model = rnnx.load(path := tmp_path / "my_model.rnnx")
     assert model.engine == "cpu"
     assert_padded_matches(model, path, module, source["example"](4, 30))
     assert "best.pt" in run("inspect", path).stdout
+    scores = module(torch.tensor([[2, 1, 3]]), torch.tensor([3]))["scores"]
+    assert ["bad", "good"][scores.argmax()] in run("predict", path, "-", stdin="b a c").stdout
 
 
 @pytest.mark.parametrize(
@@ -54,6 +65,10 @@ def test_inspect_names_what_keeps_a_model_from_the_fused_engines(name, reason, r
         (OWN[:2], "--example FILE.py:FUNCTION"),
         ([*OWN, "--checkpoint", "other.pt"], "other.pt does not fit the module"),
         ([*OWN, "--axes", "batch,time"], "INPUT=AXES"),
+        ([*OWN, "--state", "h"], "INPUT=OUTPUT"),
+        ([*OWN, "--method", "decode"], "no method decode"),
+        ([*OWN, "--labels", "absent.txt"], "cannot read absent.txt"),
+        ([*OWN, "--tokenizer", "other.pt"], "other.pt is not UTF-8"),
         (["--model", "absent.onnx"], "cannot read absent.onnx"),
     ],
 )

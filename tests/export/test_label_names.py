@@ -19,6 +19,7 @@ NAMES = ["very bad", "so-so", "très bon"]
         "0 very bad\n1 so-so\n2 très bon\n",
         "so-so\t1\nvery bad\t0\ntrès bon\t2\n",
         'id;name\n1;"very bad"\n3;très bon\n2;so-so\n;\n',
+        "sep=,\nClasses,\nid,label\n0.0,very bad\n1.0,so-so\n2.0,très bon\n",
         "names:\n  0: very bad\n  1: so-so\n  2: très bon\n",
         '["very bad", "so-so", "tr\\u00e8s bon"]',
         "{0: 'very bad', 1: 'so-so', 2: 'très bon'}",
