@@ -14,7 +14,7 @@ from rnnx.export.graph.layer import Layer
 # These leave the elements in their order.
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity")
 _RANDOM = ("Random", "Multinomial", "Bernoulli", "Dropout")
-# The operator projects every row of a folded table at load. This is the `cpu` engine's limit too.
+# The operator projects every row of a folded table at load. This limit is for all of a graph's.
 _MOST_TABLE_BYTES = 256 << 20
 
 Size = int | str | None  # A size, the name of a dynamic one, or None if nothing is known of it.
@@ -31,6 +31,7 @@ class Layouts:
     """Answers from ONNX's shape inference. Where that proves nothing, nothing is absorbed."""
 
     def __init__(self, model: ir.Model) -> None:
+        self._table_bytes_left = _MOST_TABLE_BYTES
         inferred = ShapeInferencePass(strict_mode=False)(model.clone()).model
         self._twins = {
             value: twin
@@ -54,7 +55,7 @@ class Layouts:
         return found
 
     def lookup_of(self, layer: Layer, steps: ir.Value) -> tuple[ir.Value, ir.Value] | None:
-        """Returns the table and the ids, if these steps are rows of a table that can be folded."""
+        """Returns the table and the ids, if the steps are rows of a table that has room to fold."""
         node = steps.producer()
         if not node or node.op_type != "Gather" or node.domain or node.attributes.get_int("axis"):
             return None
@@ -65,7 +66,10 @@ class Layouts:
         if len(sizes) != 2 or not isinstance(sizes[0], int) or not is_constant(table):
             return None
         gates = len(layer.backward) * layer.gates * layer.units
-        return (table, ids) if 4 * sizes[0] * gates <= _MOST_TABLE_BYTES else None
+        if 4 * sizes[0] * gates > self._table_bytes_left:
+            return None
+        self._table_bytes_left -= 4 * sizes[0] * gates
+        return table, ids
 
     def output_of(self, layer: Layer) -> Steps:
         """Returns the last value to which only transposes and reshapes lead from the layer."""
@@ -113,12 +117,18 @@ class Layouts:
 
 def is_constant(value: ir.Value) -> bool:
     """Returns whether a value is a weight, or is computed from weights alone."""
-    if (node := value.producer()) is None:
-        return value.is_initializer() and not value.is_graph_input()
-    has_body = any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values())
-    if has_body or node.op_type.startswith(_RANDOM):
-        return False
-    return all(is_constant(each) for each in node.inputs if each is not None)
+    pending, seen = [value], {value}
+    while pending:
+        if (node := (value := pending.pop()).producer()) is None:
+            if value.is_graph_input() or not value.is_initializer():
+                return False
+            continue
+        has_body = any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values())
+        if has_body or node.op_type.startswith(_RANDOM):
+            return False
+        pending += (unseen := {each for each in node.inputs if each is not None} - seen)
+        seen |= unseen
+    return True
 
 
 def _permutation(node: ir.Node) -> tuple[int, ...]:

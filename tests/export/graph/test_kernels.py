@@ -9,6 +9,7 @@ import onnx_ir as ir
 import pytest
 from onnx import numpy_helper
 
+from rnnx.export.graph import kernel_layouts
 from rnnx.export.graph.kernels import DOMAIN
 from rnnx.export.graph.variants import PLAIN, Variants
 from rnnx.runtime.bundle.lowered_graph import with_weights
@@ -138,6 +139,23 @@ def test_an_embedding_and_the_transposes_around_a_node_are_absorbed():
     assert operators(stored) == ["Cast", "Recurrence"]
     assert graph.layers[0].endswith("bidirectional LSTM of 3 units, with its embedding")
     assert_same(model, data, {"ids": np.int32([[0, 8, -1, 3, -9], [2, 2, 5, 7, 1]])})
+
+
+def test_tables_are_folded_only_while_they_fit_one_budget(monkeypatch):
+    model = parsed(
+        """g (int64[time, batch] ids) => (float[time, 1, batch, 3] y, float[time, 1, batch, 3] z) {
+          x = Gather(table, ids)
+          y = GRU<hidden_size = 3>(x, W, R)
+          z = GRU<hidden_size = 3, direction = "reverse">(x, W, R)
+        }""",
+        table=(10, 4),
+        W=(1, 9, 4),
+        R=(1, 9, 3),
+    )
+    monkeypatch.setattr(kernel_layouts, "_MOST_TABLE_BYTES", 4 * 10 * 9 + 1)
+    graph, _, data = swapped(model)
+    assert ["embedding" in layer for layer in graph.layers] == [True, False]
+    assert_same(model, data, {"ids": np.int64([[0, 9], [3, 3], [5, 1]])})
 
 
 def test_a_reshape_that_mixes_rows_with_steps_is_kept():
