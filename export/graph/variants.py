@@ -12,6 +12,7 @@ from rnnx.export.graph.emitter import OLDEST_OPSET, Emitter
 from rnnx.export.graph.kernels import set_arithmetic, swap_in_kernels
 from rnnx.export.graph.layer import layers_in
 from rnnx.export.graph.lowering import lower_recurrent_nodes
+from rnnx.export.graph.short_convolutions import multiply_short_convolutions
 from rnnx.runtime.bundle.lowered_graph import with_weights
 from rnnx.runtime.errors import InputError, first_line
 
@@ -29,6 +30,7 @@ class KernelGraph:
 
     layers: list[str]
     obstacles: list[str]
+    products: int  # How many short convolutions became matrix products.
     _model: ir.Model
     _plain: ir.Model
 
@@ -97,7 +99,8 @@ class Variants:
     def kernel_graph(self, model: ir.Model) -> KernelGraph:
         """`model` is `rewritable`, or what an exact pass made of a copy of it."""
         model = model.clone()
-        return KernelGraph(*swap_in_kernels(model), model, self._plain)
+        products = multiply_short_convolutions(model)
+        return KernelGraph(*swap_in_kernels(model), products, model, self._plain)
 
 
 def _with_weights_at_top_level(traced: ir.Model) -> ir.Model:
