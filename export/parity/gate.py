@@ -19,7 +19,8 @@ from rnnx.export.graph.variants import (
     ROUNDED,
     Variants,
 )
-from rnnx.export.parity.oracle import COARSE_ATOL, RTOL, Expected, Oracle, without_nan_in_padding
+from rnnx.export.parity.oracle import RTOL, Expected, Oracle
+from rnnx.export.parity.outputs import changed_predictions, padded_like, unpadded
 from rnnx.export.parity.probes import Feed, Probe
 from rnnx.export.parity.report import report
 from rnnx.export.parity.rows_alone import expect_rows_alone, without_padding
@@ -36,7 +37,7 @@ from rnnx.runtime.bundle.reference import (
 from rnnx.runtime.engines.base import Options
 from rnnx.runtime.engines.ort import Graph
 from rnnx.runtime.errors import EngineError, Error
-from rnnx.runtime.inputs.ragged import Array, Outputs, Ragged
+from rnnx.runtime.inputs.ragged import Array
 from rnnx.runtime.model import Model
 
 _log = logging.getLogger("rnnx")
@@ -202,7 +203,7 @@ class Gate:
                 # The runtime pads with the input's own value, and the model may not ignore others.
                 expected = self._oracle.expect(probe.filled())
             if not any(output.ill_conditioned for output in expected.values()):
-                tensors |= reference_tensors(len(references), _unpadded(manifest, probe, expected))
+                tensors |= reference_tensors(len(references), unpadded(manifest, probe, expected))
                 atol = {name: output.atol(manifest.precision) for name, output in expected.items()}
                 references.append({"name": probe.name, "atol": atol, "rtol": RTOL})
         if not references:
@@ -275,11 +276,11 @@ class Gate:
             for spec in manifest.outputs:
                 got, want = outputs[spec.name], expected[spec.name]
                 if spec.role == "step" and not manifest.built_in:
-                    got = _padded_like(want.values, got, spec, as_run)
+                    got = padded_like(want.values, got, spec, as_run)
                     got = without_padding(got, spec, probe) if alone else got
                 if precision != "fp32" and got.shape == want.values.shape:
                     counted = "predictions" if spec.dtype == "float32" else f"values of {spec.name}"
-                    changed = _changes(manifest, spec, as_run, got, want)
+                    changed = changed_predictions(manifest, spec, as_run, got, want)
                     changes[f"{counted} on {SAMPLES}" if is_sample else counted] += changed
                     if spec.dtype != "float32":  # It is a decision, which a near tie may change.
                         column.near_ties |= {probe.name} if any(changed) else set()
@@ -304,61 +305,6 @@ class Gate:
                     Comparison(f"{len(changed)} {counted}", name, CLASS, share, most, share <= most)
                 )
         return column
-
-
-def _unpadded(manifest: Manifest, probe: Probe, expected: dict[str, Expected]) -> Outputs:
-    """Returns a probe's inputs and expected outputs as ragged tensors, as a bundle stores them."""
-    tensors: Outputs = {}
-    for spec in manifest.data_inputs:
-        tensors[spec.name] = values = probe.values[spec.name]
-        if spec.role == "step":
-            tensors[spec.name] = Ragged.of(values[probe.masks[spec.axis]], probe.lengths[spec.axis])
-    for spec in manifest.outputs:
-        tensors[spec.name] = values = spec.rows_first(expected[spec.name].values).astype(np.float64)
-        if spec.role == "step":
-            real = probe.output_mask(spec)[:, : values.shape[1]]
-            tensors[spec.name] = Ragged.of(values[:, : real.shape[1]][real], real.sum(axis=1))
-    return tensors
-
-
-def _padded_like(wanted: Array, got: Array, spec: TensorSpec, probe: Probe) -> Array:
-    """Trims the padding that the module trims, and zeroes NaN in the rest as the oracle does."""
-    real = probe.output_mask(spec)
-    if got.ndim != wanted.ndim or spec.rows_first(got).shape[0] != len(real):
-        return got
-    got, time = spec.rows_first(got), spec.rows_first(wanted).shape[1]
-    if got.shape[1] == real.shape[1] and not real[:, time:].any():
-        got = got[:, :time]
-    return spec.graph_order(without_nan_in_padding(got, real))
-
-
-def _changes(
-    manifest: Manifest, spec: TensorSpec, probe: Probe, got: Array, want: Expected
-) -> list[bool]:
-    """Returns, for each prediction that an output holds, whether it differs from the model's."""
-    if spec.dtype != "float32":
-        changed = spec.rows_first(got != want.values)
-        if spec.role == "step":
-            changed = changed[probe.output_mask(spec)[:, : changed.shape[1]]]
-        return list(changed.flat)
-    # Class scores are the last axis of the first output.
-    holds_scores = isinstance(spec.shape[-1], int) and spec.shape[-1] > 1 and spec.role != "state"
-    if manifest.built_in:
-        holds_scores &= "linear" in manifest.fused_network  # Otherwise it gives hidden states.
-    if spec != manifest.outputs[0] or not holds_scores:
-        return []
-    tie = COARSE_ATOL
-    if want.ill_conditioned:
-        if probe.title != SAMPLES:
-            return []
-        tie += 2 * want.atol("fp32")  # The model's own rounding may move both scores this far.
-    second, best = np.moveaxis(np.sort(want.values)[..., -2:], -1, 0)
-    changed = got.argmax(axis=-1) != want.values.argmax(axis=-1)
-    decided = best - second > tie
-    if spec.role == "step":
-        real = probe.output_mask(spec)[:, : spec.rows_first(got).shape[1]]
-        spec.rows_first(decided[..., None])[~real] = False  # Padding holds no predictions.
-    return list(changed[decided])
 
 
 def _frozen_axes(graph: Graph, manifest: Manifest) -> Iterator[str]:
