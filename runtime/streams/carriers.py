@@ -1,20 +1,24 @@
-"""The two ways of carrying states: through a graph's inputs and outputs, or in our kernels."""
+"""The ways of carrying states: through a graph's inputs and outputs, or in our kernels."""
 
 import abc
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from rnnx.runtime import native
 from rnnx.runtime.bundle.manifest import Manifest, Streaming
-from rnnx.runtime.engines.base import Run
+from rnnx.runtime.engines.base import ArrayEngine, Run
 from rnnx.runtime.engines.fused import FusedEngine
 from rnnx.runtime.inputs.ragged import Array, Batch, Outputs
+from rnnx.runtime.inputs.values import is_within, value_range
 from rnnx.runtime.streams.state import StateLayout
 
 _STARTED = "started"  # The state that tells a stream's first chunk from the later ones.
+
+Pushed = tuple[dict[str, Array], bytes]
 
 
 class Carrier(abc.ABC):
@@ -34,10 +38,10 @@ class Carrier(abc.ABC):
     def run(self, held: Sequence[bytes], batch: Batch) -> tuple[Outputs, Sequence[bytes]]:
         """Returns the outputs and what the streams hold next. A failure changes no state."""
 
-    def run_array(self, held: bytes, chunk: Array) -> dict[str, Array] | None:
-        """Pushes one unchecked chunk, if there is a faster way to than `run`.
+    def run_array(self, held: bytes, chunk: Array) -> Pushed | None:
+        """Pushes one chunk that `Chunks.is_plain`, if there is a faster way than `run`.
 
-        Returns None, and changes nothing, for a chunk that needs converting or may be invalid.
+        Returns the outputs and what the stream holds next, or None if a value may be invalid.
         """
         return None
 
@@ -71,6 +75,39 @@ class GraphCarrier(Carrier):
         return outputs, after.view((np.void, self._dtype.itemsize)).tolist()
 
 
+class ArrayCarrier(GraphCarrier):
+    """Gives a single chunk straight to the graph. With one row, a state needs no transposing."""
+
+    def __init__(
+        self, engine: ArrayEngine, streaming: Streaming, layout: StateLayout, chunks: Manifest
+    ) -> None:
+        super().__init__(engine.run, streaming, layout)
+        self._run_arrays, self._input = engine.run_arrays, chunks.sequence
+        self._range, self._outputs = value_range(chunks, self._input), chunks.outputs
+        fields: Mapping[str, Any] = layout.dtype.fields or {}
+        self._fields = [
+            (spec.name, spec.shape_for(1, 1), spec.numpy_dtype, fields[spec.name][1])
+            for spec in layout.specs
+        ]
+        self._following = [streaming.states[spec.name] for spec in layout.specs]
+        # A record with gaps between its fields is not just those fields joined.
+        has_gaps = sum(field[0].itemsize for field in fields.values()) < layout.dtype.itemsize
+        self._applies = len(chunks.inputs) == 1 and not has_gaps
+
+    def run_array(self, held: bytes, chunk: Array) -> Pushed | None:
+        if not (self._applies and chunk.flags.aligned and is_within(chunk, *self._range)):
+            return None
+        spec = self._input
+        feed = {spec.name: spec.graph_order(chunk[None])}
+        for name, shape, dtype, offset in self._fields:
+            feed[name] = np.ndarray(shape, dtype, held, offset)
+        arrays = self._run_arrays(feed, 1, 1 if spec.time_axis is None else len(chunk), None)
+        outputs = {}
+        for spec in self._outputs:
+            outputs[spec.name] = spec.rows_first(arrays[spec.name])[0]
+        return outputs, b"".join([arrays[name].tobytes() for name in self._following])
+
+
 class _NativeStream(bytes):
     """The address of an `rnnx_stream`, which is freed with the last reference to this object."""
 
@@ -88,16 +125,10 @@ class _NativeStream(bytes):
 class FusedCarrier(Carrier):
     """A stream holds a stream of the C interface, whose state the kernels update in place."""
 
-    def __init__(self, engine: FusedEngine, layout: StateLayout, chunks: Manifest) -> None:
+    def __init__(self, engine: FusedEngine, layout: StateLayout) -> None:
         self._engine, self._initial = engine, layout.initial
         # The native model is the bare network, whose state always ends with the flag.
         self._flag = b"" if _STARTED in (layout.dtype.names or ()) else np.float32(1).tobytes()
-        # The library checks a chunk's values, but knows neither the limits nor the padding id.
-        spec, limits, streaming = chunks.sequence, chunks.limits, engine.manifest.stream
-        self._dtype, self._item_shape = spec.numpy_dtype, spec.item_shape
-        self._lengths = range(0)
-        if streaming and not spec.ends_rows and limits.min_length == streaming.frame:
-            self._lengths = range(limits.min_length, limits.max_length + 1, streaming.frame)
 
     def hold(self, record: bytes) -> bytes:
         library, pointer = native.library(), ctypes.c_void_p()
@@ -117,7 +148,6 @@ class FusedCarrier(Carrier):
     def run(self, held: Sequence[bytes], batch: Batch) -> tuple[Outputs, Sequence[bytes]]:
         return self._engine.run(batch, b"".join(held)), held
 
-    def run_array(self, held: bytes, chunk: Array) -> dict[str, Array] | None:
-        shape = chunk.shape
-        fits = shape and shape[0] in self._lengths and shape[1:] == self._item_shape
-        return self._engine.push_one(held, chunk) if fits and chunk.dtype is self._dtype else None
+    def run_array(self, held: bytes, chunk: Array) -> Pushed | None:
+        outputs = self._engine.push_one(held, chunk)
+        return (outputs, held) if outputs else None

@@ -32,6 +32,21 @@ class Chunks:
         )
         # A push has one value of a per-row input for each stream, whatever the graph's axis order.
         self._by_stream = replace(self.manifest, inputs=[*map(_rows_first, self.manifest.inputs)])
+        first, limits = self.manifest.sequence, self.manifest.limits
+        self._dtype, self._item_shape = first.numpy_dtype, first.item_shape
+        self._per_step = first.role == "step"
+        self._lengths = range(limits.min_length, limits.max_length + 1)
+        self._has_plain = len(self.manifest.data_inputs) == 1 and not first.ends_rows
+
+    def is_plain(self, chunk: Any) -> bool:
+        """Returns whether a chunk is an array of which only the values are left to check."""
+        if type(chunk) is not np.ndarray or chunk.dtype is not self._dtype or not self._has_plain:
+            return False
+        shape = chunk.shape
+        if not (self._per_step and shape):
+            return not self._per_step and shape == self._item_shape
+        whole = shape[0] in self._lengths and not shape[0] % self.frame
+        return whole and shape[1:] == self._item_shape
 
     def one(self, chunk: Any, inputs: dict[str, Any], outputs: Any = None) -> Batch:
         """Validates the arguments of `Stream.push`."""

@@ -6,10 +6,10 @@ from dataclasses import replace
 from rnnx.runtime.bundle.manifest import Manifest, Streaming
 from rnnx.runtime.bundle.reader import REFERENCE, Bundle
 from rnnx.runtime.engines import ENGINES, open_engine
-from rnnx.runtime.engines.base import Engine, Options
+from rnnx.runtime.engines.base import ArrayEngine, Engine, Options
 from rnnx.runtime.engines.fused import FusedEngine
 from rnnx.runtime.errors import CLOSED, EngineError, InputError, Unavailable
-from rnnx.runtime.streams.carriers import Carrier, FusedCarrier, GraphCarrier
+from rnnx.runtime.streams.carriers import ArrayCarrier, Carrier, FusedCarrier, GraphCarrier
 from rnnx.runtime.streams.chunks import Chunks
 from rnnx.runtime.streams.reference import check_pushes
 from rnnx.runtime.streams.state import StateLayout
@@ -76,7 +76,7 @@ class LazyStreams:
                 check_pushes(bundle, name, Streams(chunks, layout, carrier))
 
         if isinstance(engine, FusedEngine):
-            check(fused := FusedCarrier(engine, layout, chunks.manifest))
+            check(fused := FusedCarrier(engine, layout))
             return Streams(chunks, layout, fused)
         if bundle:
             engine = open_engine(name, bundle.for_streams(), _for_streams(self._options))
@@ -87,6 +87,8 @@ class LazyStreams:
                 engine.close()
                 raise
             self._second_engine = engine
+        if isinstance(engine, ArrayEngine):
+            return Streams(chunks, layout, ArrayCarrier(engine, streaming, layout, chunks.manifest))
         return Streams(chunks, layout, GraphCarrier(engine.run, streaming, layout))
 
 

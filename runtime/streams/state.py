@@ -16,24 +16,24 @@ class StateLayout:
 
     def __init__(self, model: Manifest, streaming: Streaming) -> None:
         self._manifest = model.for_streams
-        self._specs = [spec for spec in self._manifest.inputs if spec.name in streaming.states]
-        self.dtype = np.dtype([(s.name, s.dtype, s.item_shape) for s in self._specs], align=True)
+        self.specs = [spec for spec in self._manifest.inputs if spec.name in streaming.states]
+        self.dtype = np.dtype([(s.name, s.dtype, s.item_shape) for s in self.specs], align=True)
         self.initial = bytes(self.dtype.itemsize)
 
     def arrays(self, record: bytes) -> dict[str, Array]:
         fields = np.ndarray((), self.dtype, record)
-        return {spec.name: fields[spec.name].copy() for spec in self._specs}
+        return {spec.name: fields[spec.name].copy() for spec in self.specs}
 
     def record(self, saved: Any) -> bytes:
         """Validates a saved state. An array may also have the graph's shape for one row."""
-        names = [spec.name for spec in self._specs]
+        names = [spec.name for spec in self.specs]
         remedy = f"give what stream.state returned for this bundle, which has {', '.join(names)}"
         if not isinstance(saved, Mapping):
             raise InputError(f"a state is arrays by name, not {type(saved).__name__}; {remedy}")
         if unknown := [name for name in saved if name not in names]:
             raise InputError(f"the model has no state {unknown[0]!r:.40}; {remedy}")
         fields = np.zeros(1, self.dtype)
-        for spec in self._specs:
+        for spec in self.specs:
             if spec.name not in saved:
                 raise InputError(f"the state lacks {spec.name}; {remedy}")
             values = as_numbers(saved[spec.name], f"the state {spec.name}", None, dtype_kinds(spec))

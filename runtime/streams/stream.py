@@ -43,8 +43,9 @@ class Stream:
             held, carrier = self._held, self._owner and owner._carrier
             if not carrier:
                 carrier = self._open_owner()._open_carrier()
-            plain = type(chunk) is np.ndarray and outputs is None and not inputs
-            if plain and (answer := carrier.run_array(held, chunk)):
+            plain = outputs is None and not inputs and owner.chunks.is_plain(chunk)
+            if plain and (pushed := carrier.run_array(held, chunk)):
+                answer, self._held = pushed
                 return answer
             batch = owner.chunks.one(chunk, inputs, outputs)
             results, (self._held,) = carrier.run((held,), batch)

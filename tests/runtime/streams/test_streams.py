@@ -49,7 +49,7 @@ def test_any_chunks_in_any_company_give_the_whole_sequences_answer(case):
         for push in pushes:
             chunks = [chunk(name, sequences[i][done[i] :][:n]) for i, n in push.items()]
             if len(push) == 1:
-                results = [streams[next(iter(push))].push(**chunks[0])]
+                results = [streams[next(iter(push))].push(chunks[0].pop("x"), **chunks[0])]
             else:
                 results = model.push([streams[i] for i in push], chunks)
             for (i, n), outputs in zip(push.items(), results, strict=True):
@@ -74,11 +74,31 @@ def test_a_state_is_saved_restored_and_reset(case):
         assert_continues(name, again.push(chunk(name, x[2:])), x[2:], 0)
 
 
+def test_a_stream_of_single_pushes_may_outlast_the_longest_row(case):
+    name, model = case
+    x, stream, size = steps(3 * MAX_LENGTH), model.stream(), 1 if name == "cell" else MAX_LENGTH
+    for start in range(0, 3 * size, size):
+        inputs = chunk(name, x[start : start + size])
+        assert_continues(name, stream.push(inputs.pop("x"), **inputs), x[: start + size], start)
+
+
 def test_an_output_can_be_chosen_and_the_state_still_moves_on(case):
     name, model = case
     x, stream = steps(2), model.stream()
     assert list(stream.push(chunk(name, x[:1]), outputs=["y"])) == ["y"]
     assert_continues(name, model.push([stream], [chunk(name, x[1:])])[0], x, 1)
+
+
+@pytest.mark.parametrize("name", ["tagger", "conditioned", "stateful"])
+def test_streams_run_on_a_real_gpu(name, real_gpu, exported):
+    if real_gpu == "cuda":
+        pytest.skip("the engine cuda has no streams")
+    with rnnx.load(stream_models.bundle(exported, name), real_gpu) as model:
+        x, streams = steps(12), [model.stream(), model.stream()]
+        model.push(streams, [chunk(name, x[:1]), chunk(name, x[:7])])
+        results = model.push(streams, [chunk(name, x[1:]), chunk(name, x[7:])])
+    for start, outputs in zip((1, 7), results, strict=True):
+        assert_continues(name, outputs, x, start)
 
 
 @pytest.fixture
@@ -122,8 +142,9 @@ def test_chunks_take_the_forms_that_rows_do(form, tagger):
             assert_continues("tagger", outputs, x[: start + 3], start)
 
 
-def test_one_chunk_may_be_strided_read_only_unaligned_or_of_another_type(tagger):
-    x, stream = steps(12), rnnx.load(tagger).stream()
+@pytest.mark.parametrize("engine", ["cpu", "ort"])
+def test_one_chunk_may_be_strided_read_only_unaligned_or_of_another_type(engine, tagger):
+    x, stream = steps(12), rnnx.load(tagger, engine).stream()
     forms = [
         np.asfortranarray,
         lambda part: np.frombuffer(part.tobytes(), np.float32).reshape(2, 5),
