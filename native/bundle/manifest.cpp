@@ -188,7 +188,7 @@ std::optional<KernelGraph> parse_kernels(const Json& json, const Manifest& manif
   text(field(json, "arithmetic"), "arithmetic");
   const bool lengths = flag(field(json, "lengths"), "lengths");
   if (lengths && manifest.axes.size() != 1) malformed("kernels take the lengths of one time axis");
-  return KernelGraph{lengths};
+  return KernelGraph{lengths, field(json, "layers").size()};
 }
 
 size_t state_index(const std::vector<Spec>& specs, const std::string& name) {

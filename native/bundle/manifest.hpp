@@ -63,6 +63,7 @@ constexpr char kKernelLengths[] = "rnnx.lengths";
 // Describes the graph in which our own operator stands in for recurrent nodes.
 struct KernelGraph {
   bool lengths = false;  // It takes kKernelLengths, and then ignores padding.
+  size_t layers = 0;     // How many nodes were replaced.
 };
 
 // How a model carries its state from one chunk to the next. Every state starts as zeros.

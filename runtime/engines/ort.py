@@ -150,12 +150,17 @@ class OrtEngine(ArrayEngine):
             padding = replace(manifest.padding, ignored=True)
             manifest = replace(manifest, inputs=[*manifest.inputs, lengths], padding=padding)
         self._manifest = manifest
+        # If the kernel graph only adds masks, rows of one length run faster without them.
+        self._unmasked: OrtEngine | None = None
+        if self._takes_lengths and kernels and not kernels["layers"]:
+            plain = replace(bundle, manifest=replace(bundle.manifest, kernels=None))
+            self._unmasked = OrtEngine(plain, options)
         self._plan = functools.lru_cache(256)(functools.partial(_plan, manifest, self._graph, {}))
 
     def run(self, batch: Batch) -> Outputs:
         manifest, rows = self._manifest, batch.rows
         if 0 < rows <= manifest.limits.max_batch and (steps := self._even_length(batch, rows)):
-            return self._run_even(batch, rows, steps)
+            return (self._unmasked or self)._run_even(batch, rows, steps)  # noqa: SLF001
         sub_batches, most = SubBatches(manifest, batch), manifest.limits.max_batch
 
         def capacity(steps: int) -> int:
@@ -174,6 +179,8 @@ class OrtEngine(ArrayEngine):
     def run_arrays(
         self, inputs: Mapping[str, Array], rows: int, steps: Steps, wanted: tuple[str, ...] | None
     ) -> dict[str, Array]:
+        if self._unmasked:
+            return self._unmasked.run_arrays(inputs, rows, steps, wanted)
         if self._takes_lengths:
             inputs = {**inputs, KERNEL_LENGTHS: _full_lengths(rows, steps)}
         return self._run_graph(inputs, self._plan(rows, steps, wanted))
