@@ -24,7 +24,7 @@ LAYOUTS = {
     "lstm-100-fp16": "persistent kernels on",
     "lstm-256-fp32": "clusters of 4",
     "lstm-256-fp16": "clusters of 2",
-    "gru-200-fp32": "clusters of 2",
+    "gru-200-fp32": "clusters of 4",
     "lstm-260-fp32": "clusters of 8",
     "lstm-500-fp16": "clusters of 8",
     "lstm-430-fp32": "per-step kernels",
