@@ -60,7 +60,7 @@ class Model:
         inputs, wanted = named_inputs(executor.manifest, arrays, inputs, outputs)
         engine = executor.engine
         if isinstance(engine, DeviceEngine) and any(map(is_on_gpu, inputs.values())):
-            results = run_device_inputs(engine, inputs, executor.run_padded)
+            results = run_device_inputs(engine, inputs, lambda x: executor.run_padded(x, wanted))
             return {name: results[name] for name in wanted or results}
         return executor.run_padded(inputs, wanted)
 
