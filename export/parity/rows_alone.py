@@ -19,7 +19,8 @@ def expect_rows_alone(oracle: Oracle, manifest: Manifest, probe: Probe) -> dict[
         whole = np.zeros(spec.shape_for(probe.rows, probe.time), parts[0].values.dtype)
         for rows, part in zip(groups, parts, strict=True):
             values = spec.rows_first(part.values)
-            spec.rows_first(whole)[(rows, *map(slice, values.shape[1:]))] = values
+            real = tuple(slice(size) for size in values.shape[1:])
+            spec.rows_first(whole)[:, *real][rows] = values
         expected[spec.name] = Expected(whole, max(part.noise for part in parts))
     return expected
 
