@@ -142,7 +142,7 @@ def _instruction_set() -> str:
 
 
 def cell_table(cells: Sequence[Cell]) -> str:
-    names = [*PRECISIONS, AVX2, PADDED_PEER]
+    names = [*PRECISIONS, AVX2]
     names = [name for name in names if any(name in cell.seconds for cell in cells)]
     rows = [["model", "rows x steps", "peer ms", *names]]
     for cell in cells:
