@@ -49,8 +49,12 @@ Ort::Env start() {
 
 class OrtSession : public PaddingSession {
  public:
-  OrtSession(const Manifest& manifest, Ort::Session& session)
-      : PaddingSession(manifest), session_(session), staged_(manifest.inputs.size()) {}
+  // `unmasked` is null, or else runs the sub-batches that have no padding, without the last input.
+  OrtSession(const Manifest& manifest, Ort::Session& session, Ort::Session& unmasked)
+      : PaddingSession(manifest),
+        session_(session),
+        unmasked_(unmasked),
+        staged_(manifest.inputs.size()) {}
 
  private:
   bool accepts(const SubBatch& sub_batch) const override {
@@ -79,8 +83,10 @@ class OrtSession : public PaddingSession {
       output_names_.push_back(manifest_.outputs[i].name.c_str());
     }
     if (outputs_.empty()) return;
-    session_.Run(Ort::RunOptions(nullptr), input_names_.data(), inputs_.data(), inputs_.size(),
-                 output_names_.data(), outputs_.data(), outputs_.size());
+    const bool plain = unmasked_ && !sub_batch.padded;
+    (plain ? unmasked_ : session_)
+        .Run(Ort::RunOptions(nullptr), input_names_.data(), inputs_.data(), inputs_.size() - plain,
+             output_names_.data(), outputs_.data(), outputs_.size());
     for (size_t i = 0, fetched = 0; i < outputs.size(); ++i) {
       if (!wanted(i)) continue;
       const Spec& spec = manifest_.outputs[i];
@@ -97,7 +103,7 @@ class OrtSession : public PaddingSession {
     fail(RNNX_INTERNAL, "ONNX Runtime failed: ", error.what());
   }
 
-  Ort::Session& session_;
+  Ort::Session &session_, &unmasked_;
   const Ort::MemoryInfo host_ = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
   const std::vector<const char*> input_names_ = names_of(manifest_.inputs);
   std::vector<const char*> output_names_;
@@ -118,11 +124,11 @@ class OrtEngine : public Engine {
         warning = join("rnnx's kernels do not load, so the plain graph runs: ", error.what());
       }
     }
-    open(*bundle.graph(kGraph, manifest), settings(options));
+    session_ = open(*bundle.graph(kGraph, manifest), settings(options));
   }
 
   std::unique_ptr<Session> open_session() const override {
-    return std::make_unique<OrtSession>(manifest_, session_);
+    return std::make_unique<OrtSession>(manifest_, session_, unmasked_);
   }
 
  private:
@@ -133,8 +139,8 @@ class OrtEngine : public Engine {
     return made;
   }
 
-  void open(std::string_view graph, const Ort::SessionOptions& chosen) {
-    session_ = Ort::Session(environment_, graph.data(), graph.size(), chosen);
+  Ort::Session open(std::string_view graph, const Ort::SessionOptions& chosen) const {
+    return Ort::Session(environment_, graph.data(), graph.size(), chosen);
   }
 
   void open_with_kernels(const Bundle& bundle, const rnnx_options& options) {
@@ -142,7 +148,11 @@ class OrtEngine : public Engine {
     Ort::ThrowOnError(RegisterCustomOps(chosen, OrtGetApiBase()));
     chosen.AddConfigEntry("rnnx.threads", std::to_string(options.threads).c_str());
     if (options.cpu_isa) chosen.AddConfigEntry("rnnx.cpu_isa", options.cpu_isa);
-    open(*bundle.graph(kKernelGraph, manifest_), chosen);
+    session_ = open(*bundle.graph(kKernelGraph, manifest_), chosen);
+    if (manifest_.kernels->lengths && !manifest_.kernels->layers) {
+      // The kernel graph then only adds masks, and rows of one length run faster without them.
+      unmasked_ = open(*bundle.graph(kGraph, manifest_), settings(options));
+    }
     target += " with rnnx's kernels";
     if (!manifest_.kernels->lengths) return;
     manifest_.ignores_padding = true;
@@ -151,7 +161,7 @@ class OrtEngine : public Engine {
 
   Manifest manifest_;  // It describes the graph that runs, which may take lengths as well.
   const Ort::Env environment_ = start();
-  mutable Ort::Session session_{nullptr};  // Run is thread-safe.
+  mutable Ort::Session session_{nullptr}, unmasked_{nullptr};  // Run is thread-safe.
 };
 
 }  // namespace

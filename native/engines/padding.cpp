@@ -104,7 +104,7 @@ SubBatch PaddingSession::gather(const Call& call, std::span<const size_t> rows) 
     const Steps next = steps_of(call, rows[sub_batch.rows]);
     if (manifest_.ignores_padding ? 2 * next[0] < sub_batch.steps[0] : next != sub_batch.steps)
       break;
-    SubBatch larger{sub_batch.rows + 1};
+    SubBatch larger{sub_batch.rows + 1, {}, sub_batch.padded || next != sub_batch.steps};
     for (size_t i = 0; i < kMostAxes; ++i) larger.steps[i] = std::max(next[i], sub_batch.steps[i]);
     if (!accepts(larger)) break;
     sub_batch = larger;

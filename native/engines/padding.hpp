@@ -12,6 +12,7 @@ using Steps = std::array<int64_t, kMostAxes>;  // A length for each time axis.
 struct SubBatch {
   size_t rows = 0;
   Steps steps{};
+  bool padded = false;  // Whether the rows differ in length.
 };
 
 // A tensor's shape in one sub-batch, in the graph's axis order.

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rnnx
-from rnnx.benchmarks.layer_models import Denoiser, Shape
+from rnnx.benchmarks.layer_models import Denoiser, PlainDenoiser, Shape
 from rnnx.runtime.inputs.ragged import Batch, Ragged
 
 from support import c_api, handmade
@@ -145,12 +145,14 @@ def test_the_operators_declarations_agree_with_onnx_runtimes_header(prefix):
     subprocess.run(["c++", *flags, source], check=True)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-def test_our_kernels_give_c_the_bits_that_they_give_python(precision, library, exported):
-    shape = Shape("", Denoiser, 64, 8, ())
+@pytest.mark.parametrize(
+    ("kind", "precision"), [(Denoiser, "fp16"), (Denoiser, "int8"), (PlainDenoiser, "fp32")]
+)
+def test_the_kernel_graph_gives_c_the_bits_that_it_gives_python(kind, precision, library, exported):
+    shape = Shape("", kind, 64, 8, ())
     options = {"precision": precision, "max_batch": 8, "max_length": 20}
     path = exported(
-        f"denoiser {precision}", shape.build(), example=shape.arguments(3, 7), **options
+        f"{kind.__name__} {precision}", shape.build(), example=shape.arguments(3, 7), **options
     )
     x, state = (each.numpy() for each in shape.arguments(5, 12).values())
     rows = [row[:length] for row, length in zip(x, [7, 12, 9, 8, 11], strict=True)]
