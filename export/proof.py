@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from rnnx.export.fusion.from_graph import describe_graph
 from rnnx.export.fusion.terms import NotFusable
+from rnnx.export.graph.layer import RECURRENT
 from rnnx.export.graph.lengths import with_lengths
 from rnnx.export.graph.variants import Variants
 from rnnx.export.kernel_proof import prove_kernels
@@ -82,9 +83,9 @@ def _fused(gate: Gate, draft: Bundle, graph: ir.Model) -> tuple[Bundle, Column]:
 
 def _tried_on_tensorrt(draft: Bundle, graph: ir.Model) -> Bundle:
     if "batch" in draft.manifest.obstacles:
-        # TensorRT for RTX 1.7 never finishes compiling a Scan for exactly one row.
+        # TensorRT for RTX 1.7 never finishes compiling a loop over time for exactly one row.
         draft = draft.without(LOWERED_GRAPH)
-        if any(node.op_type in ("Scan", "Loop") for node in graph.graph.all_nodes()):
+        if any(node.op_type in ("Scan", "Loop", *RECURRENT) for node in graph.graph.all_nodes()):
             return _unsupported_by("trt", "it cannot compile a loop for a single row", draft)
     if not (reason := why_not_buildable(draft)):
         return draft
