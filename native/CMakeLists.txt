@@ -30,7 +30,7 @@ rnnx_group(cpu cpu/block.cpp cpu/dispatch.cpp cpu/matrix.cpp cpu/packed.cpp cpu/
            cpu/session.cpp cpu/worker.cpp)
 rnnx_group(operator operator/custom_op.cpp operator/node.cpp)
 rnnx_group(cuda cuda/compiler.cpp cuda/device.cpp cuda/launches.cpp cuda/layout.cpp
-           cuda/libraries.cpp cuda/model.cpp cuda/program.cpp cuda/session.cpp)
+           cuda/libraries.cpp cuda/model.cpp cuda/program.cpp cuda/schedule.cpp cuda/session.cpp)
 rnnx_group(interface engines/fused.cpp engines/reference_check.cpp engines/streams.cpp src/api.cpp
            src/model.cpp)
 include(cuda/sources.cmake)
