@@ -79,8 +79,14 @@ class _LengthsPass(TimePass):
     def _recurrent(self, layer: Layer) -> None:
         """Even a layer that reads no later step gets the lengths, so that it skips the padding."""
         if not self.axes.knows_lengths(layer.lengths):
-            lengths = self.op.Reshape(self._real_steps(layer.node, layer.x), [-1])
-            set_input(layer.node, 4, self.op.cast(lengths, ir.DataType.INT32))
+            _, steps = self.only_time_axis(layer.node, layer.x)
+            lengths = self._given
+            if self.axes[layer.x].shape[1] > self.axes.rows:
+                each = self.op.Reshape(self._real_steps(layer.node, layer.x), [-1])
+                lengths = self.op.cast(each, ir.DataType.INT32)
+            elif steps != Steps(1, 0, 1, 0):
+                lengths = self.op.cast(self._lengths(steps), ir.DataType.INT32)
+            set_input(layer.node, 4, lengths)
 
     def _neutral(self, node: ir.Node, fill: float | None = None) -> None:
         for index, value in self.timed_inputs(node):

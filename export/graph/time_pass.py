@@ -86,6 +86,11 @@ class TimePass:
         """Shapes one number for each row so that it broadcasts over a value with these axes."""
         if like.batch is not None and (entries := like.shape[like.batch] // self.axes.rows) > 1:
             numbers = self.op.Expand(self.op.Reshape(numbers, [-1, 1]), [1, entries])
+        elif like.batch is not None:
+            # A 0 copies a size, so shape inference goes on knowing which axis is the batch.
+            kept = like.batch + 1
+            numbers = self.op.Expand(numbers, [1] * kept) if like.batch else numbers
+            return self.op.Reshape(numbers, [0] * kept + [1] * (len(like.shape) - kept))
         return self.op.Reshape(numbers, along(like.batch, len(like.shape)))
 
     def change_output(self, value: ir.Value, change: Callable[[ir.Value], ir.Value]) -> None:

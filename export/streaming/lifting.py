@@ -231,12 +231,11 @@ class _LiftingPass(TimePass):
         if node.op_type in ARITHMETIC and not timed:
 
             def total(count: ir.Value, steps: Steps, like: Axes) -> ir.Value:
-                shaped = self.per_row(count, like) if self.axes[count].batch is not None else count
-                return self._steps_so_far(self.op.cast(shaped, self.op.dtype), like)
+                return self._steps_so_far(self.op.cast(count, self.op.dtype), like)
 
             self.recount(node, total)
         elif timed and not all(map(self.axes.holds_data, filter(self.axes.time, node.inputs))):
-            raise Obstacle.at(node, "depends on the position of each step")
+            self._positions(node)
         elif self.axes.reads_ahead(node):
             raise Obstacle.at(node, f"needs all steps at once ({node.op_type})")
         elif timed:
@@ -244,6 +243,28 @@ class _LiftingPass(TimePass):
         else:
             for result in results:
                 self._hold(result)
+
+    def _positions(self, node: ir.Node) -> None:
+        """Goes on counting where an input counts the steps, as in a cumulative mean."""
+        op, result = self.op, node.outputs[0]
+        for index, value in enumerate(node.inputs):
+            if value is not None and self.axes.time(value) and not self.axes.holds_data(value):
+                axis, dtype = self._require_no_padding(node, value), self.axes[value].dtype
+                counts = self.axes.in_long_run[str(value.name)]
+                slopes = np.diff(counts, axis=axis)
+                slope = slopes.take([0], axis)
+                evenly = (slopes == slope).all()
+                if (
+                    node.op_type not in ARITHMETIC
+                    or self.axes[value].batch is not None
+                    or not evenly
+                ):
+                    raise Obstacle.at(node, "depends on the position of each step")
+                steps = op.cast(self.size(value, axis), op.dtype)
+                before = op.cast(op.Sub(self._steps_so_far(steps, self.axes[result]), steps), dtype)
+                node.replace_input_with(
+                    index, op.Add(value, op.Mul(before, self.constant(slope, dtype)))
+                )
 
     def _hold(self, result: ir.Value) -> None:
         """Keeps what the first chunk gave for a value."""

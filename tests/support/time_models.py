@@ -188,6 +188,9 @@ ONE_WAY = {
     "frames": lambda: before_gru(conv(3, stride=3), nn.ConstantPad1d((1, 0), 0), conv(3, stride=2)),
     "stacked frames": lambda: Formula(_stacked_frames, rnn=nn.GRU(8, 3, batch_first=True)),
     "running": lambda: after_gru(lambda s: (s.mean(1), s.sum(1), s.amax(1), s.cumsum(1))),
+    "cumulative mean": lambda: after_gru(
+        lambda steps: steps - steps.cumsum(1) / torch.arange(1, steps.shape[1] + 1)[:, None]
+    ),
     "sum over length": lambda: after_gru(lambda steps: steps.sum(1) / steps.shape[1]),
     "sub-bands": lambda: Formula(
         _sub_bands,
