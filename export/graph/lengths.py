@@ -78,7 +78,7 @@ class _LengthsPass(TimePass):
 
     def _recurrent(self, layer: Layer) -> None:
         """Even a layer that reads no later step gets the lengths, so that it skips the padding."""
-        if not self.axes.knows_lengths(layer.lengths):
+        if not (self.axes.knows_lengths(layer.lengths) or self.axes.holds_data(layer.lengths)):
             _, steps = self.only_time_axis(layer.node, layer.x)
             lengths = self._given
             if self.axes[layer.x].shape[1] > self.axes.rows:

@@ -7,6 +7,7 @@ before, and a reduction goes on from its result so far. Padding on the right sta
 own cropping removes what it gave.
 """
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -81,7 +82,9 @@ class _LiftingPass(TimePass):
                 both = len(layer.backward) > 1
                 raise Obstacle.at(layer.node, "is bidirectional" if both else "runs backwards")
         for node in nodes:
-            if any(map(self.axes.awaits_later_steps, filter(is_used, node.outputs))):
+            # A product with a one-hot mask only picks the last step.
+            results = (v for v in node.outputs if is_used(v) and not self._has_only_step(v, -1))
+            if any(map(self.axes.awaits_later_steps, results)):
                 raise Obstacle.at(node, "looks at later steps")
             if any(s.extra < 0 for value in node.outputs for s in self._data_steps(value)):
                 raise Obstacle.at(node, "gives fewer steps than it takes; pad it on the left")
@@ -209,6 +212,8 @@ class _LiftingPass(TimePass):
         axis, join = self._require_no_padding(node, x), _JOINS.get(node.op_type)
         if like.time:
             raise self.unknown_mixing(node)
+        if join == "Add" and self._has_only_step(x, -1):
+            return
 
         def so_far(chunk: ir.Value) -> ir.Value:
             name = self._states.new_name("total")
@@ -290,22 +295,21 @@ class _LiftingPass(TimePass):
 
         This is how the initial state of an LSTM with a projection enters its graph.
         """
-        found = False
-        for value in dict.fromkeys(filter(self.axes.time, [*node.inputs, *node.outputs])):
-            assert value is not None
-            steps = np.moveaxis(
-                self.axes.in_long_run[str(value.name)], min(self.axes.time(value)), 0
-            )
-            if (
-                steps[0].any()
-                and not steps[1:].any()
-                and (like := self.axes[value]).batch is not None
-            ):
-                found = True
-                if value.name not in self._own:
-                    started, zero = self._states.has_started(like), self.constant(0, like.dtype)
-                    self.change_output(value, lambda v: self.op.Where(started, zero, v))  # noqa: B023
-        return found
+        values = dict.fromkeys(filter(None, [*node.inputs, *node.outputs]))
+        found = [value for value in values if self._has_only_step(value, 0)]
+        for value in found:
+            if value.name not in self._own:
+                like = self.axes[value]
+                later = self._states.has_started(like), self.constant(0, like.dtype)
+                self.change_output(value, functools.partial(self.op.Where, *later))
+        return bool(found)
+
+    def _has_only_step(self, value: ir.Value, step: int) -> bool:
+        """Returns whether each row of a value is zero at all steps but one."""
+        if not (time := self.axes.time(value)) or self.axes[value].batch in (None, *time):
+            return False
+        steps = np.moveaxis(self.axes.in_long_run[str(value.name)], min(time), 0)
+        return bool(steps[step].any() and not np.delete(steps, step, 0).any())
 
     def _require_no_padding(self, node: ir.Node, x: ir.Value) -> int:
         """Returns the time axis of a value, which must hold the chunk's steps and no others."""

@@ -26,7 +26,7 @@ def plan_streams(
 ) -> Lifted:
     """Returns the fp32 graph for chunks, or raises `Obstacle`. The gate has yet to prove it."""
     if manifest.padding.pad_to:
-        raise Obstacle(f"every row is padded to {manifest.padding.pad_to} steps, and run whole")
+        raise Obstacle(f"pad_to has every row padded to {manifest.padding.pad_to} steps")
     rows = min(4, manifest.limits.max_batch)
     if not manifest.axes:
         dataflow = Dataflow(model, manifest, full_probe("", manifest.inputs, draw, rows, {}).feed)

@@ -37,11 +37,17 @@ _LONG_ROW_SHARE = 1e-2
 
 
 def with_streams(
-    draft: Bundle, traced: ir.Model, oracle: Oracle, draw: Draw, stated: Mapping[str, str]
+    draft: Bundle,
+    traced: ir.Model,
+    oracle: Oracle,
+    draw: Draw,
+    stated: Mapping[str, str],
+    required: bool = True,
 ) -> Bundle:
     """Returns the bundle with `stream` in its manifest, or else with why the model cannot stream.
 
-    `stated` is the user's `state` option. With it, a model that cannot stream is an `InputError`.
+    `stated` pairs the model's own states. If they are `required`, as when they are the user's
+    `state` option, a model that cannot stream with them is an `InputError`.
     """
     manifest = draft.manifest
     if stated:
@@ -54,7 +60,7 @@ def with_streams(
         plan = plan_streams(model, manifest, draw, stated)
         return _StreamProof(draft, plan, oracle, draw).bundle(model)
     except Obstacle as reason:
-        if stated:
+        if stated and required:
             pairs = ", ".join(f"{given}={result}" for given, result in stated.items())
             raise InputError(
                 f"the model cannot stream with the state {pairs}, since {reason}; "

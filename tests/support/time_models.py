@@ -204,6 +204,9 @@ ONE_WAY = {
     "gathered by length": lambda: WithLengths(
         lambda m, x, n: m.rnn(x)[0][torch.arange(x.shape[0]), n - 1], rnn=gru()
     ),
+    "one-hot last step": lambda: WithLengths(
+        lambda m, x, n: (m.rnn(x)[0] * (real(x, n) & ~real(x, n - 1))).sum(1), rnn=gru()
+    ),
     "masked maximum": lambda: WithLengths(
         lambda m, x, n: m.rnn(x)[0].masked_fill(~real(x, n), -torch.inf).amax(1), rnn=gru()
     ),
