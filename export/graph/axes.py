@@ -8,7 +8,6 @@ the others and run on noise: first on all of it, and then on only its earlier or
 import bisect
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,20 +15,10 @@ import numpy as np
 import onnx_ir as ir
 
 from rnnx.export.graph.emitter import is_used
-from rnnx.export.graph.layer_names import place_of
+from rnnx.export.graph.recording import Obstacle, inputs_of, is_close, recorder
 from rnnx.export.parity.probes import Draw, Feed, full_probe
 from rnnx.runtime.bundle.manifest import Manifest
-from rnnx.runtime.engines.ort import import_onnxruntime
-from rnnx.runtime.errors import first_line
 from rnnx.runtime.inputs.ragged import Array
-
-
-class Obstacle(Exception):
-    """A pass cannot be applied to this graph. The message says why, for the user."""
-
-    @classmethod
-    def at(cls, node: ir.Node, reason: str) -> "Obstacle":
-        return cls(f"{place_of(node)} {reason}")
 
 
 class Steps(NamedTuple):
@@ -112,7 +101,7 @@ class GraphAxes:
         """Returns whether a value differs between the two runs."""
         name = str(value and value.name)
         short, long = self.in_short_run.get(name), self.in_long_run.get(name)
-        return short is not None and long is not None and not _close(short, long)
+        return short is not None and long is not None and not is_close(short, long)
 
     def counted(self, value: ir.Value) -> Steps | None:
         """Returns the time axis whose size is in every element of this value, if there is one."""
@@ -137,7 +126,7 @@ class GraphAxes:
         name = str(value.name)
         sizes = {axis: s.at(self.short) - max(s.extra, 0) for axis, s in time.items()}
         runs = self.in_short_run, self.in_long_run
-        return not _close(*(self._window(name, run[name], sizes, False) for run in runs))
+        return not is_close(*(self._window(name, run[name], sizes, False) for run in runs))
 
     def _shapes_at(self, length: int, more_rows: int = 0) -> dict[str, tuple[int, ...]] | None:
         rows, time = self.rows + more_rows, {"time": length}
@@ -253,7 +242,9 @@ class GraphAxes:
             part |= {name: shorter[name] for name in shorter if name not in self._data}
             wanted, got = run(whole), run(part)
             return {
-                n for n in compared if not _close(got[n], self._cut(n, wanted[n], length, from_end))
+                n
+                for n in compared
+                if not is_close(got[n], self._cut(n, wanted[n], length, from_end))
             }
 
         # A strided window reaches furthest past the end at the length that first gives it a step.
@@ -301,40 +292,6 @@ class GraphAxes:
         return array
 
 
-def recorder(model: ir.Model, names: Iterable[str] | None = None) -> Callable[[Feed], Feed]:
-    """Returns a function that runs a graph, and gives these values, or all of its tensors."""
-    if names is None:
-        names = [str(v.name) for node in model.graph for v in node.outputs if v.name]
-    proto, names = ir.to_proto(model), list(names)
-    del proto.graph.output[:], proto.graph.value_info[:]
-    for name in names:
-        proto.graph.output.add(name=name)
-    ort = import_onnxruntime()
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    data = proto.SerializeToString()
-    session = functools.cache(lambda: ort.InferenceSession(data, options, ["CPUExecutionProvider"]))
-
-    def run(feed: Feed) -> Feed:
-        try:
-            results = zip(names, session().run(names, feed), strict=True)
-        except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
-            raise Obstacle(f"its graph cannot be analysed ({first_line(error)})") from error
-        return feed | {name: array for name, array in results if isinstance(array, np.ndarray)}
-
-    return run
-
-
-def inputs_of(node: ir.Node) -> Iterator[ir.Value]:
-    """Yields a node's inputs, and the values that the nodes of its subgraphs read."""
-    yield from filter(None, node.inputs)
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            for inner in attribute.as_graph():
-                yield from inputs_of(inner)
-
-
 def _largest_stride(graph: ir.Graph) -> int:
     """Returns a bound on the stride that convolutions and pooling give any axis."""
     strides: dict[ir.Value | None, int] = {}
@@ -345,12 +302,3 @@ def _largest_stride(graph: ir.Graph) -> int:
         )
         strides |= dict.fromkeys(node.outputs, before * own)
     return max(strides.values(), default=1)
-
-
-def _close(got: Array, wanted: Array) -> bool:
-    if got.shape != wanted.shape or got.dtype.kind != "f" or not got.size:
-        return np.array_equal(got, wanted)
-    if np.array_equal(got, wanted):
-        return True
-    typical = float(np.median(np.abs(np.nan_to_num(wanted, posinf=0, neginf=0))))
-    return np.allclose(got, wanted, 1e-3, 1e-4 * (1 + typical), equal_nan=True)

@@ -12,9 +12,10 @@ import logging
 import numpy as np
 import onnx_ir as ir
 
-from rnnx.export.graph.axes import Axes, Obstacle, Steps
+from rnnx.export.graph.axes import Axes, Steps
 from rnnx.export.graph.emitter import is_used
 from rnnx.export.graph.layer import Layer
+from rnnx.export.graph.recording import Obstacle
 from rnnx.export.graph.time_pass import ARITHMETIC, TimePass, along, paddings, set_input, set_ints
 from rnnx.export.parity.probes import Draw
 from rnnx.runtime.bundle.manifest import KERNEL_LENGTHS, Manifest
@@ -248,8 +249,10 @@ class _LengthsPass(TimePass):
     def _masked(self, node: ir.Node, value: ir.Value, fill: float) -> ir.Value:
         """Unlike a product with the mask, this also clears a NaN that the padding caused."""
         dtype = self.axes[value].dtype
-        if not dtype.is_floating_point():
-            fill = min(max(fill, dtype.min), dtype.max) if dtype.is_integer() else fill > 0
+        if dtype.is_integer():
+            fill = min(max(fill, int(dtype.min)), int(dtype.max))
+        elif dtype == ir.DataType.BOOL:
+            fill = fill > 0
         return self.op.Where(self._is_real(node, value), value, self.constant(fill, dtype))
 
     def _take(self, value: ir.Value, axis: int, places: ir.Value) -> ir.Value:

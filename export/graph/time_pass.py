@@ -7,9 +7,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
-from rnnx.export.graph.axes import Axes, GraphAxes, Obstacle, Steps
+from rnnx.export.graph.axes import Axes, GraphAxes, Steps
 from rnnx.export.graph.emitter import Emitter
 from rnnx.export.graph.layer import RECURRENT
+from rnnx.export.graph.recording import Obstacle
 from rnnx.export.parity.probes import Draw
 from rnnx.runtime.bundle.manifest import Manifest
 

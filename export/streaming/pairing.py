@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from rnnx.export.graph.axes import Obstacle, recorder
 from rnnx.export.graph.layer import RECURRENT
+from rnnx.export.graph.recording import Obstacle, recorder
 from rnnx.export.parity.probes import Feed
 from rnnx.runtime.bundle.manifest import Manifest, TensorSpec
 from rnnx.runtime.errors import InputError
@@ -127,12 +127,10 @@ class Dataflow:
 
     def check(self, stated: Mapping[str, str]) -> None:
         """Raises `InputError` if a stated pair goes against what the graph does with its input."""
-        for given, result in _unique_choices(
-            _unique_choices({}, self._linked), self._carried
-        ).items():
-            if given in stated and not np.array_equal(
-                *map(self._values.get, (stated[given], result))
-            ):
+        evident = _unique_choices(_unique_choices({}, self._linked), self._carried)
+        for given, result in evident.items():
+            chosen = stated.get(given, result)
+            if not np.array_equal(self._values[chosen], self._values[result], equal_nan=True):
                 raise InputError(
                     f"state pairs {given} with {stated[given]}, but the model carries {given} on "
                     f"in {result}; give {given}={result}"

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from rnnx.export.graph.axes import Obstacle, recorder
+from rnnx.export.graph.recording import Obstacle, recorder
 from rnnx.export.graph.time_pass import TimePass
 from rnnx.export.parity.probes import Draw, full_probe
 from rnnx.export.streaming.chunks import Run, in_chunks

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from rnnx.export.graph.axes import Obstacle
 from rnnx.export.graph.lengths import with_lengths
+from rnnx.export.graph.recording import Obstacle
 from rnnx.export.graph.variants import CRASHING_OPTIMIZERS, FP32, KERNELS, LOWERED, PLAIN, Variants
 from rnnx.export.kernel_proof import prove_kernels
 from rnnx.export.parity.gate import Column, Gate, ParityError

@@ -11,8 +11,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from rnnx.export.graph.axes import Axes, Obstacle
+from rnnx.export.graph.axes import Axes
 from rnnx.export.graph.emitter import Emitter
+from rnnx.export.graph.recording import Obstacle
 from rnnx.runtime.bundle.manifest import TensorSpec
 
 STARTED = "started"
@@ -74,7 +75,8 @@ class LiftedStates:
             self._states.append((self._started, self._op.Max(self._started, 1.0)))
         specs, pairs = [], {}
         for given, following in self._states:
-            name, size = str(given.name), (given.shape or ())[1]
+            assert given.shape is not None
+            name, size = str(given.name), given.shape[1]
             assert isinstance(size, int)
             pairs[name] = following.name = self._unused(f"{name}.next")
             following.type, following.shape = given.type, given.shape

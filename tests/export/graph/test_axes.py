@@ -4,8 +4,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from rnnx.export.graph.axes import GraphAxes, Obstacle, Steps
+from rnnx.export.graph.axes import GraphAxes, Steps
 from rnnx.export.graph.layer_names import layer_of, place_of
+from rnnx.export.graph.recording import Obstacle
 from rnnx.export.parity.probes import draw_noise
 
 from support.time_models import traced

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from rnnx.export.graph.axes import Obstacle
+from rnnx.export.graph.recording import Obstacle
 from rnnx.export.parity.probes import draw_noise
 from rnnx.export.streaming.lifting import lift_states
 from rnnx.runtime.engines.ort import Graph

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import rnnx
-from rnnx.export.graph.axes import Obstacle
+from rnnx.export.graph.recording import Obstacle
 from rnnx.export.parity.probes import draw_noise
 from rnnx.export.streaming.pairing import check_stated
 from rnnx.export.streaming.planning import plan_streams
@@ -83,7 +83,7 @@ def test_a_delay_line_is_left_to_the_user():
         return m.mix(second), x.tanh(), m.mix(first + x)
 
     graph = described(step, "xab", "yAB", mix=nn.Linear(UNITS, UNITS))
-    with pytest.raises(Obstacle, match="the next value of .; export it with state="):
+    with pytest.raises(Obstacle, match=r"the next value of .; export it with state="):
         paired(*graph)
     assert paired(*graph, a="A", b="B") == {"a": "A", "b": "B"}
 
