@@ -104,7 +104,7 @@ def export_model(
     draw, states = (
         (export.draw, export.states) if isinstance(export, UserModelExport) else (draw_noise, {})
     )
-    draft = with_streams(draft, export.graph, export.oracle, draw, states)
+    draft = with_streams(draft, export.graph, export.oracle, draw, states, bool(options.state))
     files = {**files, **draft.files}
     manifest = replace(
         draft.manifest,
