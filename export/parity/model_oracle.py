@@ -19,9 +19,7 @@ class SourceOracle(Oracle):
     ) -> None:
         """`branches` has the lines that test a size, each with a probe that goes the other way."""
         self._source, self._manifest, self._branches = source, manifest, branches
-        self.wrong_branch: tuple[str, Probe] | None = (
-            None  # `explain` sets this, if it is the cause.
-        )
+        self.wrong_branch: tuple[str, Probe] | None = None  # `explain` may find one.
 
     def run(self, probe: Probe, exact: bool = True) -> Feed:
         rows = np.arange(probe.rows)
@@ -46,8 +44,8 @@ class SourceOracle(Oracle):
                 self.wrong_branch = line, branch
                 return [
                     f"{line} tests a size, and goes the other way on the probe '{branch.name}'. A "
-                    "graph holds one branch: remove the test, keep to one side with --max-length or "
-                    "--max-batch, or export for one length with --pad-to"
+                    "graph holds one branch: remove the test, keep to one side with --max-length "
+                    "or --max-batch, or export for one length with --pad-to"
                 ]
         # Without padding, packed data has the same shape in the graph as in the module.
         probe = min(failed, key=lambda probe: (not probe.small, not probe.full, probe.rows == 1))

@@ -51,6 +51,12 @@ def find_outputs(
         if follows[:1] == [["batch", "time"]] and source.unflatten_output(name, full(3, time)):
             _log.warning("%s has all rows' steps on one axis; the bundle gives it two", name)
             return find_outputs(source, full, time, frozen)
+        times = [names for names in follows if names and "batch" not in names]
+        if len(times) > 1 and len(base) > 1 and source.leave_out(name):
+            _log.warning(
+                "%s is left out: it has two time axes, and a bundle's output has one", name
+            )
+            return find_outputs(source, full, time, frozen)
         axes = {index: names[0] for index, names in enumerate(follows) if names}
         if len([names for names in follows if "batch" in names]) > 1:
             _check_shape_is_known(source, name, full(5, time))

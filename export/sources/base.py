@@ -102,6 +102,10 @@ class SourceModel(abc.ABC):
         """Splits a `[batch * time, ...]` output's first axis in later runs, or returns False."""
         return False
 
+    def leave_out(self, output: str) -> bool:
+        """Drops an output from later runs and from the graph, or returns False."""
+        return False
+
     def first_layer_to_mix_rows(self, probe: Probe, row: int) -> str | None:
         """Names the first layer where a row's values differ from those of running it alone."""
         return None

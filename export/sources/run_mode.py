@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from rnnx.export.sources.known_values import writes_in_place
 from rnnx.export.tracing.patch_ops import force_float32
 
 _RECURRENT_OPS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -30,7 +31,7 @@ class RunMode(TorchFunctionMode):
         if name.startswith("__get"):  # An attribute or a view may be assigned through: do not copy.
             return func(*args, **kwargs or {})
         # Widen the float32 tensors that the module makes or holds, except one that is written to.
-        in_place = name.endswith("_") and (not name.endswith("__") or name[2:3] in ("i", "s"))
+        in_place = writes_in_place(name)
         rest, kwargs = _to_float64(args[in_place:]), _to_float64(kwargs)
         func = Tensor.double if func is Tensor.float else func
         result = self._record(func, (*args[:in_place], *rest), kwargs)

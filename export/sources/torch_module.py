@@ -4,6 +4,7 @@ Export works on two private copies: one in float32, which is traced, and one in 
 the parity reference. Both run under a function mode that keeps every tensor in that precision.
 """
 
+import contextlib
 import copy
 import inspect
 import logging
@@ -23,6 +24,7 @@ from rnnx.export.parity.probes import Feed, Probe
 from rnnx.export.sources.arguments import Arguments, InputSlot, as_argument, graph_dtype
 from rnnx.export.sources.base import InputAxis, InputRejected, SourceModel
 from rnnx.export.sources.kept_state import Attributes, KeptState, attributes, differing
+from rnnx.export.sources.known_values import KnownValues
 from rnnx.export.sources.one_row import OneRow, unit_axis
 from rnnx.export.sources.run_mode import RunMode
 from rnnx.export.sources.tracebacks import call_user_code, describe_error
@@ -88,6 +90,7 @@ class ModuleSource(SourceModel):
         embeddings = [part for part in module.modules() if isinstance(part, nn.Embedding)]
         self.pad_ids = [e.padding_idx for e in embeddings if e.padding_idx is not None]
         self._unflattened: dict[str, list[InputAxis]] = {}  # The input axes that split each output.
+        self._left_out: set[str] = set()
         self._other_examples: list[Arguments] = []  # The example function's, at other shapes.
         self._one_row: OneRow | None = None  # This is set if the module takes one row a call.
         self._kept = KeptState({}, {}, {})
@@ -213,6 +216,10 @@ class ModuleSource(SourceModel):
         self._unflattened[output] = axes if batch_first else axes[::-1]
         return True
 
+    def leave_out(self, output: str) -> bool:
+        self._left_out.add(output)
+        return True
+
     def first_layer_to_mix_rows(self, probe: Probe, row: int) -> str | None:
         alone = probe.take([row], trim=True)
         return layer_diff.first_to_mix(self._record_layers(alone), self._record_layers(probe))
@@ -241,12 +248,14 @@ class ModuleSource(SourceModel):
     def _forward(
         self, module: nn.Module, tensors: Mapping[str, Any], value_of: Callable[[InputSlot], Any]
     ) -> dict[str, Tensor]:
-        with self._kept.given(module, tensors, value_of):
+        tracing = torch.compiler.is_exporting()
+        known = KnownValues(module, self._float64) if tracing else contextlib.nullcontext()
+        with self._kept.given(module, tensors, value_of), known:
             results = self._arguments.results(self._arguments.call(module, tensors, value_of))
             results |= self._kept.following(module)
         for output, axes in self._unflattened.items():
             results[output] = results[output].unflatten(0, [tensors[n].shape[i] for n, i in axes])
-        return results
+        return {name: result for name, result in results.items() if name not in self._left_out}
 
     def _run(self, feed: Feed, mode: RunMode) -> Feed:
         if self._one_row:

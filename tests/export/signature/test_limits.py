@@ -10,6 +10,7 @@ from torch.utils._sympy.functions import CeilDiv, FloorDiv, IntTrueDiv, Mod, Rou
 import rnnx
 from rnnx.export import export_model
 from rnnx.export.parity.branch_shapes import branch_shapes
+from rnnx.export.signature import limits
 from rnnx.runtime.bundle.manifest import Limits
 from rnnx.runtime.bundle.reader import read_bundle
 
@@ -37,8 +38,10 @@ def waveform(batch, time):
 @slow
 def test_a_row_may_hold_ten_minutes_of_audio(tmp_path):
     module = Audio()
-    path = export_model(module, tmp_path / "m", example=waveform, max_length=TEN_MINUTES)
-    assert read_bundle(path).manifest.limits == Limits(256, TEN_MINUTES, 520)
+    path = export_model(
+        module, tmp_path / "m", example=waveform, max_length=TEN_MINUTES, max_batch=4
+    )
+    assert read_bundle(path).manifest.limits == Limits(4, TEN_MINUTES, 520)
     assert_rows_match(rnnx.load(path), path, module, waveform, [520, 999, 1000, TEN_MINUTES])
 
 
@@ -63,8 +66,9 @@ class Scores(nn.Module):
 
 
 @slow
-def test_a_wide_output_is_proved_on_shorter_rows_than_the_bundle_takes(tmp_path):
-    module, x = Scores(30_000), torch.randn(1, 400, 2)
+def test_a_wide_output_is_proved_on_shorter_rows_than_the_bundle_takes(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_VALUES", 1 << 16)
+    module, x = Scores(120), torch.randn(1, 400, 2)
     path = export_model(module, tmp_path / "m", example=x[:, :7])
     manifest = read_bundle(path).manifest
     assert 32 < manifest.longest_proved < 400 < manifest.limits.max_length

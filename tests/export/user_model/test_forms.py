@@ -167,6 +167,30 @@ def test_a_method_that_is_not_there_is_refused_with_those_that_are(export):
         export(Parts(None), torch.randn(7, 3, 5), method="infer")
 
 
+def reads_constants(m, x):
+    steps = m.gru(x)[0]
+    if m.head.bias.abs().max() < 1e3:
+        steps = steps * m.head.bias[0].item()
+    return steps.mean(torch.arange(0, 3, 2).tolist())
+
+
+@slow
+def test_a_module_may_read_the_values_of_its_weights_and_constants(export):
+    model, _ = export(module := Parts(reads_constants), torch.randn(7, 3, 5))
+    x = features(9)
+    assert_close(model.run([x.numpy()])["output"], results(module, (x[:, None],))[0])
+
+
+@slow
+def test_an_output_with_two_time_axes_is_left_out_with_a_warning(export, caplog):
+    module = Parts(lambda m, x: (torch.einsum("sbf,tbf->bst", x, x), m.gru(x)[1][0]))
+    model, _ = export(module, torch.randn(7, 3, 5))
+    assert "output_0 is left out" in caplog.text
+    got = model.run([(x := features(9)).numpy()])
+    assert list(got) == ["output_1"]
+    assert_close(got["output_1"], results(module, (x[:, None],))[1])
+
+
 @slow
 def test_a_scalar_is_fixed_in_the_graph(export):
     module = Parts(lambda m, x, rate: m.gru(x / rate)[1][0])
