@@ -8,9 +8,6 @@ namespace rnnx {
 // Returns the bundle's network, or throws with the reason why export could not describe one.
 const Network& network_of(const Bundle& bundle);
 
-// Returns a manifest with only the network's own tensors and states, and no limits or padding.
-Manifest manifest_of(const Network& network);
-
 // The network's tensors must match the manifest's.
 std::unique_ptr<const Engine> open_fused(const Manifest& manifest, Network network, bool cuda,
                                          const rnnx_options& options);

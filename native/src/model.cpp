@@ -1,6 +1,7 @@
 #include "src/model.hpp"
 
 #include "engines/fused.hpp"
+#include "engines/network_manifest.hpp"
 #include "engines/reference_check.hpp"
 
 namespace rnnx {
