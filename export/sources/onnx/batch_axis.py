@@ -143,7 +143,9 @@ class BatchFinder:
         """Returns the outputs' batch axes, if calls can be joined along these."""
         calls = [varied(self._session, self._call, seed) for seed in range(3)]
         joined = {name: np.concatenate([c[name] for c in calls], axes[name]) for name in axes}
-        if (whole := self._session.attempt(joined)) is None:
+        whole = self._session.attempt(joined)
+        # Outputs that hardly vary, such as classes, could agree along the time axis too.
+        if whole is None or self._session.steps(joined) != self._session.steps(self._call):
             return None
         parts, found = [self._session.run(call) for call in calls], {}
         for name, values in whole.items():

@@ -1,5 +1,6 @@
 """Gives one call that the file accepts: the user's example, with any missing inputs made up."""
 
+import contextlib
 import inspect
 import itertools
 import math
@@ -120,7 +121,7 @@ def accepted_call(session: Session, graph: ir.Graph, shapes: dict[str, Shape], g
         for feed in _with_lengths(ones, shapes, missing):
             try:
                 if all(values.size for values in session.run(feed).values()):
-                    return _in_domain(session, feed, missing)
+                    return feed
             except InputRejected as error:
                 failure = failure or str(error)
     failure = failure or "an output is empty"
@@ -217,15 +218,18 @@ def _with_lengths(ones: Feed, shapes: dict[str, Shape], missing: list[str]) -> I
     yield ones
 
 
-def _in_domain(session: Session, feed: Feed, made_up: list[str]) -> Feed:
-    """Makes the floats positive samples, which probes then resemble, if negatives give NaN."""
+def in_domain(session: Session, feed: Feed, made_up: Collection[str]) -> Feed:
+    """Makes the floats positive samples, which probes then resemble, if negatives give NaN.
+
+    The session must watch the recurrent nodes' inputs, since ONNX Runtime's hide a NaN.
+    """
     rng = np.random.default_rng(0)
     noise = {
         name: np.asarray(rng.standard_normal(feed[name].shape), np.float32)
-        for name in made_up
-        if feed[name].dtype.kind == "f"
+        for name in feed
+        if name in made_up and feed[name].dtype.kind == "f"
     }
-    outputs = session.attempt(feed | noise) or {}
-    if any(np.isnan(values).any() for values in outputs.values()):
-        return feed | {name: np.abs(values) for name, values in noise.items()}
+    with contextlib.suppress(InputRejected):
+        if any(np.isnan(values).any() for values in session.values(feed | noise).values()):
+            return feed | {name: np.abs(values) for name, values in noise.items()}
     return feed

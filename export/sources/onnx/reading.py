@@ -80,7 +80,8 @@ def convert_to_bundle_types(model: ir.Model) -> None:
 
     def narrowed(op: Emitter, name: str, value: ir.Value) -> ir.Value:
         own, value.dtype = declared_type(value), bundle_type(value)
-        return value if own == value.dtype else op.cast(value, own)
+        only_cast = all(node.op_type == "Cast" for node in value.consumers())
+        return value if own == value.dtype or only_cast else op.cast(value, own)
 
     def widened(op: Emitter, name: str, value: ir.Value) -> ir.Value:
         return value if value.dtype == bundle_type(value) else op.cast(value, bundle_type(value))

@@ -51,10 +51,12 @@ class OnnxSource(SourceModel):
         except EngineError as error:
             raise InputError(f"{path}: {error}") from error
         self.example_is_real = given.keys() == call.keys()
+        call = examples.in_domain(self._layers, call, call.keys() - given.keys())
         call = self._find_batch(call, options.axes)
         call, times = self._find_time(call, set(given), options)
         self.batch_axes = batch = {name: self._batching.axis(name) for name in call}
-        added = {name for name in call if self._batching.axes[name] is None}
+        if added := [name for name, axis in self._batching.axes.items() if axis is None]:
+            _log.warning("the bundle adds a first axis for the batch to %s", ", ".join(added))
         self.dynamic_axes = {*batch.items(), *((n, axis + (n in added)) for n, axis in times)}
         self.example = self._batching.batched(call)
         if self._rows(self.example) == 1 or not given:

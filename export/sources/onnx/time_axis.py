@@ -112,27 +112,31 @@ class TimeFinder:
         size = self._size(group)
         if any(self._takes_more_steps(group, other) for other in (2 * size, size + 1)):
             return True
-        # The recurrence may be a loop. Then the end of a long row, at least, changes an output.
-        if (long := self._at(group, 8 * size)) is None:
+        # The recurrence may be a loop. Then an output grows, or the end of a long row changes one.
+        if (doubled := self._at(group, 2 * size)) and self._grown_outputs(doubled):
+            return True
+        if (long := self._at(group, 16 * size)) is None:
             return False
         other, changed = varied(self._session, long, 0), dict(long)
         for name, axis in group:
-            halves = np.split(long[name], 2, axis)[0], np.split(other[name], 2, axis)[1]
-            changed[name] = np.concatenate(halves, axis)
+            quarters = *np.split(long[name], 4, axis)[:3], np.split(other[name], 4, axis)[3]
+            changed[name] = np.concatenate(quarters, axis)
         if all(np.array_equal(changed[name], long[name]) for name in long):
             return True  # No other values were accepted, so nothing speaks against the declaration.
         before, after = self._session.run(long), self._session.attempt(changed)
         return not after or not all(np.array_equal(before[name], after[name]) for name in before)
 
+    def _grown_outputs(self, feed: Feed) -> list[str]:
+        outputs = self._session.run(feed)
+        return [name for name in outputs if outputs[name].shape != self._outputs[name].shape]
+
     def _pairs(self, group: _Group) -> Mapping[str, str]:
         """Returns each state input with the output that feeds it: as named, or else by shape."""
-        longer = self._session.run(self._at(group, 2 * self._size(group)) or self._call)
-        free = {n: v.shape for n, v in self._outputs.items() if v.shape == longer[n].shape}
+        grown = self._grown_outputs(self._at(group, 2 * self._size(group)) or self._call)
+        free = {n: (v.shape, v.dtype) for n, v in self._outputs.items() if n not in grown}
         pairs = {}
         for name, values in self._call.items():
-            fitting = [
-                n for n in free if free[n] == values.shape and longer[n].dtype == values.dtype
-            ]
+            fitting = [output for output in free if free[output] == (values.shape, values.dtype)]
             if fitting and name not in dict(group):
                 pairs[name] = fitting[0]
                 del free[fitting[0]]

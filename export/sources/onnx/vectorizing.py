@@ -32,6 +32,7 @@ _DEFAULT_AXES = {
     **dict.fromkeys(["ArgMax", "ArgMin", "Concat", "GatherElements", "Split"], 0),
     **dict.fromkeys(["Hardmax", "LayerNormalization", "LogSoftmax", "LpNormalization"], -1),
     **dict.fromkeys(["Softmax", "TopK"], -1),
+    **dict.fromkeys(["DequantizeLinear", "QuantizeLinear"], 1),
 }
 _RECURRENT_BATCH_AXES = {0: 1, 4: 0, 5: 1, 6: 1}  # Of the sequence, the lengths and the states.
 

@@ -63,9 +63,9 @@ def test_there_are_node_tests_of_each_operator():
 
 
 @pytest.mark.parametrize("name", NODE_TESTS)
-def test_a_node_test_as_it_stands_is_refused_by_name(name, tmp_path):
+def test_a_node_test_as_it_stands_asks_for_its_weights(name, tmp_path):
     model = NODE_TESTS[name].model
-    cause = "has layout=1" if "batchwise" in name else "takes its weights W, R"
+    cause = r'takes its weights W, R.* give example=\{"W": ARRAY'
     with pytest.raises(rnnx.InputError, match=f"the {model.graph.node[0].op_type} node {cause}"):
         exported(model, tmp_path)
 
@@ -85,6 +85,16 @@ def test_a_node_test_with_its_weights_inside_gives_onnxs_own_answer(name, tmp_pa
         outputs = rnnx.load(path, engine).run_padded(**feed)
         for got, wanted in zip(outputs.values(), NODE_TESTS[name].data_sets[0][1], strict=True):
             assert_close(got, wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in NODE_TESTS if "batchwise" in name])
+def test_a_batch_major_node_with_its_weights_in_the_example_gives_onnxs_own_answer(name, tmp_path):
+    model, (inputs, outputs) = NODE_TESTS[name].model, NODE_TESTS[name].data_sets[0]
+    example = {value.name: array for value, array in zip(model.graph.input, inputs, strict=True)}
+    got = rnnx.load(exported(model, tmp_path, example=example)).run_padded(X=example["X"])
+    for values, wanted in zip(got.values(), outputs, strict=True):
+        assert_close(values, wanted)
 
 
 @pytest.mark.slow
@@ -115,19 +125,13 @@ def test_a_file_whose_pooling_needs_two_steps_says_so(tmp_path):
     assert_padded_matches(rnnx.load(path), path, module, (torch.randn(5, 4, 33),))
 
 
-@pytest.mark.parametrize(
-    ("dynamic", "cause"),
-    [
-        ([], r"every axis of x is frozen, the batch too: it is \[3, 7, 5\]"),
-        ([0], r"time axis of x is frozen: its shape is \[\?, 7, 5\].*--pad-to"),
-        ([1], r"batch axis of x is frozen: its shape is \[3, \?, 5\]"),
-    ],
-)
-def test_a_declared_frozen_axis_is_named(dynamic, cause, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [[], [0], [1]])
+def test_a_declared_frozen_axis_is_freed(dynamic, tmp_path):
     kind = KINDS["ChainedWithoutBias"]
     file = stock(kind.module(), kind.arguments(3, 7), tmp_path / "m.onnx", x=dynamic)
-    with pytest.raises(rnnx.InputError, match=cause):
-        export_model(file, tmp_path / "m.rnnx", **LIMITS)
+    path = export_model(file, tmp_path / "m.rnnx", **LIMITS)
+    assert_padded_matches(rnnx.load(path), path, kind.module(), kind.arguments(5, 12))
 
 
 class Unrolled(torch.nn.Module):
@@ -142,15 +146,13 @@ class Unrolled(torch.nn.Module):
         return state
 
 
-@pytest.mark.parametrize(
-    ("module", "cause"),
-    [(Unrolled, "time axis is frozen at 7"), (KINDS["ZerosBySize"].make, "frozen inside")],
-)
-def test_an_axis_that_is_only_declared_dynamic_is_found_out(module, cause, tmp_path):
-    file = stock(module(), (torch.randn(3, 7, 5),), tmp_path / "m.onnx", x=[0, 1])
-    with pytest.raises(rnnx.InputError, match=cause):
-        export_model(file, tmp_path / "m.rnnx", **LIMITS)
-    assert not (tmp_path / "m.rnnx").exists()
+@pytest.mark.slow
+def test_an_unrolled_loop_takes_only_its_own_number_of_steps(tmp_path):
+    module = Unrolled()
+    file = stock(module, (torch.randn(3, 9, 5),), tmp_path / "m.onnx", x=[0, 1])
+    path = export_model(file, tmp_path / "m.rnnx", **LIMITS)
+    assert read_bundle(path).manifest.inputs[0].shape == ["batch", 9, 5]
+    assert_padded_matches(rnnx.load(path), path, module, (torch.randn(5, 9, 5),))
 
 
 def test_weights_in_a_second_file_go_into_the_bundle(tmp_path):
@@ -174,13 +176,17 @@ def test_a_file_that_is_cut_short_is_refused(kept, tmp_path):
         export_model(tmp_path / "m.onnx", tmp_path / "m.rnnx")
 
 
-def test_a_type_that_bundles_lack_is_named(tmp_path):
-    model, _ = deployable(NODE_TESTS["test_gru_defaults"])
-    model.graph.input[0].type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(
-        np.dtype("float64")
-    )
-    with pytest.raises(rnnx.InputError, match="X is float64"):
-        exported(model, tmp_path)
+@pytest.mark.slow
+def test_a_float64_file_runs_in_float32(tmp_path):
+    case = NODE_TESTS["test_gru_defaults"]
+    model, feed = deployable(case)
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
+    for weight in model.graph.initializer:
+        doubles = numpy_helper.to_array(weight).astype(np.float64)
+        weight.CopyFrom(numpy_helper.from_array(doubles, weight.name))
+    (got,) = rnnx.load(exported(model, tmp_path)).run_padded(**feed).values()
+    assert_close(got, case.data_sets[0][1][0])
 
 
 def test_a_sparse_weight_is_refused_by_name(tmp_path):
