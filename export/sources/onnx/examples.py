@@ -81,7 +81,7 @@ def scalars(graph: ir.Graph, given: Feed, per_row: Collection[str]) -> Feed:
 
 def weights(model: ir.Model, given: Feed) -> Feed:
     """Returns the value of each input that is a recurrent node's weights."""
-    found = {}
+    found: Feed = {}
     for node in (layer.node for layer in layers_in(model)):
         values = [value for value in (*node.inputs[1:4], *node.inputs[7:]) if value]
         names = [str(value.name) for value in values if value in model.graph.inputs]
@@ -95,7 +95,7 @@ def weights(model: ir.Model, given: Feed) -> Feed:
 
 
 def input_shapes(graph: ir.Graph, given: Feed) -> dict[str, Shape]:
-    shapes = {}
+    shapes: dict[str, Shape] = {}
     for value in graph.inputs:
         name, shape = str(value.name), declared_shape(value)
         if shape is None and name not in given:

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from rnnx.export.graph.emitter import Emitter
+from rnnx.export.graph.emitter import OLDEST_OPSET, Emitter
 from rnnx.export.graph.layer import layers_in
 from rnnx.runtime.errors import InputError, first_line
 from rnnx.runtime.inputs.ragged import Array
@@ -68,7 +68,7 @@ def fix_inputs(model: ir.Model, values: Mapping[str, Array]) -> None:
     for value in [each for each in model.graph.inputs if each.name in values]:
         model.graph.inputs.remove(value)
         value.const_value = ir.tensor(values[str(value.name)], name=value.name)
-        value.shape = ir.Shape(value.const_value.shape)
+        value.shape = ir.Shape(values[str(value.name)].shape)
         model.graph.register_initializer(value)
 
 
@@ -111,14 +111,13 @@ def adapt(model: ir.Model, purpose: str, before: Adapter, after: Adapter) -> Non
         uses, adapted = list(value.uses()), before(op, str(value.name), value)
         for node, index in uses:
             node.replace_input_with(index, adapted)
-    graph.insert_before(graph[0], op.nodes)
-    op = op.for_subgraph()
     for index, value in enumerate(graph.outputs):
         if (adapted := after(op, str(value.name), value)) is not value:
             adapted.name, value.name = value.name, adapted.name
             adapted.type = adapted.type or value.type
             graph.outputs[index] = adapted
     graph.extend(op.nodes)
+    graph.sort()
 
 
 def forget_shapes(model: ir.Model) -> None:
@@ -140,6 +139,7 @@ def _tidied(model: ir.Model) -> ir.Model:
     common.InlinePass()(model)
     common.LiftConstantsToInitializersPass()(model)
     common.RemoveUnusedOpsetsPass()(model)
+    model.opset_imports.setdefault("", OLDEST_OPSET)  # The nodes that export adds need it.
     for index, value in enumerate(graph.outputs):
         if value.is_graph_input():  # A bundle's tensors need names of their own.
             graph.append(copy := ir.node("Identity", [value]))

@@ -192,7 +192,8 @@ class _Rewriter:
 
     def pad(self, node: ir.Node) -> Sequence[ir.Value]:
         op, rank = self.op, self._rank(node.inputs[0])
-        data, pads, fill, axes = [*self._inputs(node), None, None][:4]
+        data, pads, *optional = self._inputs(node)
+        fill, axes = [*optional, None, None][:2]
         self._require(node, axes is None)
         halves = op.slice(pads, 0, 0, rank), op.slice(pads, 0, rank, END)
         return self._emit(node, [data, op.concat([[0], halves[0], [0], halves[1]], 0), fill])

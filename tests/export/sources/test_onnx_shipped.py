@@ -43,12 +43,12 @@ def steps(*shape, dtype=np.float32):
 
 BRANCHES = """is_high = Equal(rate, high)
     y, next = If(is_high) <
-      then_branch = a () => (float[] y1, float[] next1) {{
+      then_branch = a () => (float[] y1, float[] next1) {
         frame = Slice(x, zero, five, one)  t = Unsqueeze(frame, zero)  W1 = Neg(W)
         s, next1 = GRU<hidden_size=6>(t, W1, R, , , state)
         y1 = ReduceMean<axes=[0, 1], keepdims=0>(s)
-      }},
-      else_branch = b () => (float[] y2, float[] next2) {{ y2 = Identity(x)  next2 = Neg(state) }}
+      },
+      else_branch = b () => (float[] y2, float[] next2) { y2 = Identity(x)  next2 = Neg(state) }
     >"""
 KINDS = {
     "a batch frozen in a Reshape and a learned state": Kind(
