@@ -60,6 +60,7 @@ def test_the_names_that_ray_and_triton_users_import_are_these(module, names):
 def test_the_library_exports_only_the_c_interface():
     listing = subprocess.check_output(["nm", "-D", "--defined-only", native.library()._name])
     assert sorted(line.split()[-1] for line in listing.decode().splitlines()) == [
+        "RegisterCustomOps",
         "rnnx_bundle_file",
         "rnnx_bundle_free",
         "rnnx_bundle_open",
