@@ -27,9 +27,14 @@ class Line(NamedTuple):
         return f"{self.file}:{self.number}" + (f" (`{self.text}`)" if self.text else "")
 
 
+def is_library(module: str | None) -> bool:
+    """Returns whether a Python module, given by name, is one that holds nobody's model."""
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
 def is_user_frame(frame: FrameType) -> bool:
     name, file = str(frame.f_globals.get("__name__", "torch")), frame.f_code.co_filename
-    if name.partition(".")[0] in _LIBRARIES:
+    if is_library(name):
         return name.startswith("rnnx.models")
     # An installed package may hold the model, or only something that PyTorch happens to call.
     own = "site-packages" not in file and not file.startswith("<")

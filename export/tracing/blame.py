@@ -16,27 +16,21 @@ from torch import SymInt
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from rnnx.export.sources.tracebacks import Line, describe_error, is_user_frame, user_line
-from rnnx.export.tracing.patch_builtins import BUILTINS, EachElement, NoSingleValue, SymbolicRange
+from rnnx.export.tracing import patch_builtins
+from rnnx.export.tracing.control_flow import iterables
+from rnnx.export.tracing.control_flow.context import Unsupported
+from rnnx.export.tracing.patch_builtins import EachElement, NoSingleValue, SymbolicRange
 from rnnx.runtime.errors import InputError
 
-_TIME_LOOP_ADVICE = """A Python loop over time would be unrolled to that many steps. Write it with \
-scan, which exports as a real loop:
-
-    from rnnx.export import scan
-
-    def step(h, x_t):                # the body of the loop; h may be a tuple
-        h = self.cell(x_t, h)
-        return h, h                  # the next state, and this step's output
-    h, outputs = scan(step, h, x.transpose(0, 1))    # over the first axis; also reverse=True
-
-docs/users-models.md rewrites stacked cells and Viterbi decoding in this way"""
-_ROW_LOOP_ADVICE = """A Python loop over the rows would be unrolled. \
-Work on them all at once:
+BUILTINS = patch_builtins.BUILTINS | iterables.BUILTINS
+_LOOP_ADVICE = (
+    "A loop over that axis exports if it is a `for` or `while` statement or a list comprehension, "
+    "in a function that has a source file and neither yields nor returns from inside the loop"
+)
+_ROW_ADVICE = """Work on all rows at once:
 
     mask = torch.arange(x.size(1)) < lengths[:, None]    # each row's real steps
-    last = x[torch.arange(x.size(0)), lengths - 1]       # each row's last step
-
-For pack_sequence and unpack_sequence, use pack_padded_sequence and pad_packed_sequence"""
+    last = x[torch.arange(x.size(0)), lengths - 1]       # each row's last step"""
 _SIZE_ADVICE = "Take sizes from the input, as in x.size(0), and keep them out of NumPy"
 
 
@@ -101,9 +95,7 @@ class LineTracker:
                     self.conditions.append((size.node.expr >= bounds.lower, self._line))
             self._bounds[axis] = bounds
             if bounds.is_singleton():
-                remedy = _ROW_LOOP_ADVICE if axis == "batch" else _TIME_LOOP_ADVICE
-                if self._line and not _may_loop(self._line):
-                    remedy = _SIZE_ADVICE
+                remedy = _SIZE_ADVICE if self._line and not _may_loop(self._line) else _LOOP_ADVICE
                 raise TraceAborted(
                     f"{self._line or 'the module'} fixes the {axis} axis at {size.node.hint}, so "
                     f"the graph would be wrong at any other. {remedy}"
@@ -127,18 +119,17 @@ def _explain(error: Exception) -> str:
         return str(error)
     line = user_line(error)
     where = line or "the module"
+    if isinstance(error, Unsupported):
+        return f"{error.line or where} {error}"
     # Python and PyTorch name the type of an operand that they refuse. That only picks the advice.
     if isinstance(error, NoSingleValue) or EachElement.__name__ in str(error):
-        return f"{where} takes the lengths one by one. {_ROW_LOOP_ADVICE}"
+        return f"{where} takes the lengths one by one. {_ROW_ADVICE}"
     if SymbolicRange.__name__ in str(error):
-        return f"{where} counts through a size. {_TIME_LOOP_ADVICE}"
+        return f"{where} counts through a size. {_LOOP_ADVICE}"
     if isinstance(error, GuardOnDataDependentSymNode):
-        if line and _may_loop(line):
-            advice = _TIME_LOOP_ADVICE.replace("that many", "fixed")
-            return f"{line} loops for as long as the data says. {advice}"
         return (
-            f"{where} takes a tensor's value into Python, which a graph cannot do. "
-            "Keep it a tensor, and choose with torch.where"
+            f"{where} needs a plain Python number where the graph has a loop's index or a tensor's "
+            "value. Use that number only in arithmetic, and to index tensors or lists of them"
         )
     return (
         f"the module runs, but cannot be traced: {describe_error(error)}. "

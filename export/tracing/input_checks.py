@@ -1,6 +1,6 @@
 """Finds the tests of a tensor's value that only check the input, such as an `assert`.
 
-A graph cannot branch on a value, but it can leave a check out. A test is a check if its other
+A graph assumes valid input, and leaves such a check out. A test is a check if its other
 outcome leads straight to a `raise`, which is found by running the module with that outcome forced.
 """
 
@@ -26,6 +26,8 @@ class Instruction(NamedTuple):
 
 InputChecks = Mapping[Instruction, bool]  # For each check, the truth value that passes it.
 
+_TO_PYTHON = {Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__float__}
+
 
 def current_instruction() -> Instruction:
     """Returns the instruction that the innermost frame of the user's code is running."""
@@ -38,12 +40,12 @@ def current_instruction() -> Instruction:
 
 def find_input_checks(run: Callable[[], object]) -> InputChecks:
     """`run` calls the module on valid input, and raises `InputRejected` if that fails."""
-    with contextlib.suppress(InputRejected), _TruthTests() as valid:
+    with contextlib.suppress(InputRejected), TruthTests() as valid:
         run()
 
     def raises(test: Instruction, others: bool) -> bool:
         try:
-            with _TruthTests(test, others) as forced:
+            with TruthTests(test, others) as forced:
                 run()
         except InputRejected as error:
             return not forced.went_on and _raised_directly(error.__cause__, test, valid.values)
@@ -56,7 +58,7 @@ def find_input_checks(run: Callable[[], object]) -> InputChecks:
     }
 
 
-class _TruthTests(TorchFunctionMode):
+class TruthTests(TorchFunctionMode):
     """Records each test of a tensor's truth, and inverts the first result of `inverted`.
 
     The tests that follow it on its line, as in `assert a or b`, then give `others`.
@@ -67,9 +69,12 @@ class _TruthTests(TorchFunctionMode):
         self._inverted, self._others = inverted, others
         self.values: dict[Instruction, set[bool]] = {}
         self.went_on = False  # Whether the module got past that line to another test.
+        self.took_numbers = False  # Whether a function with jumps took a tensor's value.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         value = func(*args, **kwargs or {})
+        if func in _TO_PYTHON and not self.took_numbers:
+            self.took_numbers = _has_jumps(current_instruction().code)
         if func is not Tensor.__bool__:
             return value
         test, inverted = current_instruction(), self._inverted
@@ -81,6 +86,10 @@ class _TruthTests(TorchFunctionMode):
             value = value if self.went_on else self._others
         self.values.setdefault(test, set()).add(value)
         return value
+
+
+def _has_jumps(code: CodeType) -> bool:
+    return any("_IF_" in step.opname for step in dis.get_instructions(code))
 
 
 def _raised_directly(

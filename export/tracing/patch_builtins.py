@@ -16,6 +16,9 @@ import numpy as np
 import torch
 from torch import SymInt, Tensor
 
+from rnnx.export.tracing.control_flow import sequences
+from rnnx.export.tracing.control_flow.scalars import as_number, is_unknown
+
 
 class NoSingleValue(TypeError):
     """Python asked for one number or truth value from an `EachElement`."""
@@ -61,16 +64,17 @@ class SymbolicList(list[Any]):
 
 
 class SymbolicRange:
-    """A `range` over a dynamic size. It can index a tensor; iterating over it fixes the size."""
+    """A `range` over a dynamic size. Only code without hooks iterates it, which fixes the size."""
 
-    def __init__(self, size: Any) -> None:
-        self.size = size
+    def __init__(self, *bounds: Any) -> None:
+        start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        self.run = sequences.counting(start, stop, step)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(range(self.size))
+        return map(self.run.at, range(self.run.count))
 
-    def __reversed__(self) -> Iterator[int]:
-        return reversed(range(self.size))
+    def __getitem__(self, index: Any) -> Any:
+        return sequences.item(self.run.ends(), index)
 
 
 def wrapped_vector(value: Any) -> Tensor | None:
@@ -84,7 +88,7 @@ def as_vector(value: Any) -> Tensor:
     """Converts lengths, in any form that `pack_padded_sequence` accepts, to a tensor."""
     if (vector := value if isinstance(value, Tensor) else wrapped_vector(value)) is not None:
         return vector
-    return torch.stack([torch.as_tensor(each) for each in value])
+    return sequences.from_nested(list(value))
 
 
 def is_dynamic(size: Any) -> bool:
@@ -94,14 +98,23 @@ def is_dynamic(size: Any) -> bool:
 def _len(value: Any, /) -> Any:
     if isinstance(value, EachElement) and hasattr(value, "lengths"):  # It is each row of a list.
         return EachElement(value.lengths)
+    if sequences.holds_run(value):
+        return sequences.length(value)
+    if isinstance(value, SymbolicRange):
+        return value.run.count
     vector = value if isinstance(value, Tensor) and value.ndim else wrapped_vector(value)
     return len(value) if vector is None else vector.shape[0]
 
 
 def _max_or_min(name: str, *values: Any, **options: Any) -> Any:
+    if len(values) == 2 and any(map(is_unknown, values)):
+        if not any(isinstance(value, Tensor | EachElement) for value in values):
+            return getattr(torch, f"sym_{name}")(*values)
     if len(values) == 1 and torch.compiler.is_exporting() and not options:
         if isinstance(values[0], Tensor) and values[0].ndim == 1:
             return getattr(values[0], name)()
+        if sequences.holds_run(values[0]):
+            return getattr(as_vector(values[0]), name)().item()
         if (vector := wrapped_vector(values[0])) is not None:
             return getattr(vector, name)().item()
     if len(values) == 2 and any(isinstance(value, EachElement) for value in values):
@@ -117,6 +130,8 @@ def _sorted(values: Any, /, **options: Any) -> Any:
 
 
 def sqrt(value: Any, /, original: Callable[[Any], float] = math.sqrt) -> Any:
+    if isinstance(value, Tensor) and torch.compiler.is_exporting():
+        return value.sqrt()
     symbolic = isinstance(value, SymInt | torch.SymFloat)
     return torch.sym_float(value) ** 0.5 if symbolic else original(value)
 
@@ -148,18 +163,23 @@ class SymbolicType(type):
     def __call__(cls, *values: Any, **options: Any) -> Any:
         kind, value = cls.kind, next(iter(values), None)
         if kind is range:
-            return (
-                SymbolicRange(value) if len(values) == 1 and is_dynamic(value) else range(*values)
-            )
+            values = tuple(map(as_number, values)) if torch.compiler.is_exporting() else values
+            return SymbolicRange(*values) if any(map(is_dynamic, values)) else range(*values)
         if kind in (list, tuple):
+            if isinstance(value, SymbolicRange):
+                return kind(value.run.ends())
             vector = wrapped_vector(value) if not isinstance(value, Tensor) else value
             if vector is not None and vector.ndim == 1 and is_dynamic(vector.shape[0]):
                 return SymbolicList(vector)
+            if isinstance(value, Tensor) and value.ndim and is_dynamic(value.shape[0]):
+                return kind(value.unbind())
             return kind(*values)
         if isinstance(value, EachElement):
             return EachElement(value.vector.long() if kind is int else value.vector.float())
         if isinstance(value, Tensor) and torch.compiler.is_exporting():
-            value = value.item()
+            value = (value.long() if kind is int else value.float()).item()
+            if isinstance(value, Tensor):
+                return value
         if isinstance(value, SymInt | torch.SymFloat):
             return torch.sym_int(value) if kind is int else torch.sym_float(value)
         return kind(*values, **options)

@@ -13,6 +13,8 @@ import torch
 from torch import SymInt, Tensor
 from torch._subclasses import FakeTensor
 
+from rnnx.export.tracing.control_flow import sequences
+from rnnx.export.tracing.control_flow.context import ACTIVE
 from rnnx.export.tracing.patch_builtins import (
     SymbolicList,
     SymbolicType,
@@ -56,7 +58,9 @@ class _Constructor(SymbolicType):
         return getattr(cls.kind, name)
 
     def __call__(cls, *values: Any, **options: Any) -> Any:
-        vector = wrapped_vector(next(iter(values), None))
+        vector = wrapped_vector(value := next(iter(values), None))
+        if type(value) is list and sequences.is_symbolic(value):
+            vector = sequences.from_nested(value)
         return cls.kind(*values, **options) if vector is None else vector.to(cls.kind.dtype)
 
 
@@ -64,7 +68,14 @@ def _repeat_list(rows: SymInt, other: Any, original: Callable[..., Any] = SymInt
     """Keeps `[time] * batch` symbolic."""
     if type(other) is list and len(other) == 1 and is_dynamic(other[0]) and is_dynamic(rows):
         return SymbolicList(torch.zeros(rows, dtype=torch.int64) + other[0])
+    if type(other) is list and len(other) == 1 and is_dynamic(rows) and _is_steps(rows):
+        return sequences.Run(rows, other[0]).ends()
     return original(rows, other)
+
+
+def _is_steps(count: SymInt) -> bool:
+    flow = ACTIVE.get()
+    return flow is not None and count.node.expr != flow.sizes["batch"].node.expr
 
 
 def patches() -> Iterator[tuple[Any, str, Any]]:

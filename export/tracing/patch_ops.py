@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-from rnnx.export.tracing.input_checks import InputChecks, current_instruction
+from rnnx.export.tracing.control_flow import sequences
 from rnnx.export.tracing.patch_builtins import (
     SymbolicList,
     SymbolicRange,
@@ -20,10 +21,6 @@ _POOL = re.compile(r"(max|avg)_pool([123])d")
 
 
 class SymbolicOps(TorchFunctionMode):
-    def __init__(self, checks: InputChecks) -> None:
-        super().__init__()
-        self._checks = checks
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, (func, args, kwargs) = (
             getattr(func, "__name__", ""),
@@ -46,8 +43,9 @@ class SymbolicOps(TorchFunctionMode):
             # Squeeze only static axes, or a batch of one row would lose its batch axis.
             fixed = [i for i, size in enumerate(first.shape) if not is_dynamic(size) and size == 1]
             return first.squeeze(fixed) if fixed else first
-        if name == "__bool__" and (passes := self._checks.get(current_instruction())) is not None:
-            return passes  # A trace cannot know a tensor's value, and assumes valid input.
+        if name in ("clamp", "clamp_", "clip", "clip_") and first is not None:
+            if first.is_floating_point():  # The exporter fails on an int beside a float.
+                args, kwargs = tree_map_only(int, float, (args, kwargs))
         if (pool := _POOL.fullmatch(name)) and args:
             pooled = _global_pool(pool[1], int(pool[2]), *args, **kwargs)
             if pooled is not None:
@@ -72,7 +70,9 @@ def force_float32(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
 
 def _as_index(part: Any) -> Any:
     if isinstance(part, SymbolicRange):
-        return torch.arange(part.size)
+        return sequences.stacked(part.run.ends())
+    if sequences.holds_run(part):
+        return sequences.stacked(part)
     return part if (vector := wrapped_vector(part)) is None else vector
 
 

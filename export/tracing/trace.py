@@ -5,6 +5,7 @@ of each `if` on a size, so it also reports the shapes that take the other side, 
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -21,7 +22,13 @@ from rnnx.export.parity.probes import Probe
 from rnnx.export.sources.arguments import InputSlot, graph_dtype
 from rnnx.export.tracing import patch_numpy, patch_rnn
 from rnnx.export.tracing.blame import LineTracker, TraceAborted
-from rnnx.export.tracing.input_checks import InputChecks
+from rnnx.export.tracing.control_flow import context, ops
+from rnnx.export.tracing.control_flow.branches import all_ways
+from rnnx.export.tracing.control_flow.observation import Observation
+from rnnx.export.tracing.control_flow.origins import Origins
+from rnnx.export.tracing.control_flow.results import EarlyEnd, with_early_ends
+from rnnx.export.tracing.control_flow.rewrite import rewritten
+from rnnx.export.tracing.control_flow.scan_nodes import replace_markers
 from rnnx.export.tracing.patch_builtins import SymbolicList, sqrt
 from rnnx.export.tracing.patch_ops import SymbolicOps
 from rnnx.runtime.bundle.manifest import Limits, TensorSpec
@@ -32,13 +39,22 @@ from rnnx.runtime.inputs.ragged import Array
 Forward = Callable[[nn.Module, Mapping[str, Any], Callable[[InputSlot], Any]], dict[str, Tensor]]
 
 
+class _Looked(BaseException):
+    """Ends a trace once the module has run, before the exporter's own work."""
+
+
 class Trace:
+    # A trace sets these two.
+    early_ends: dict[str, EarlyEnd]
+    rows_end_apart: bool  # Whether the graph gives each row what the module gives it alone.
+
     def __init__(
         self,
         module: nn.Module,
         forward: Forward,
         probe: Probe,
-        checks: InputChecks,
+        seen: Observation,
+        limits: Limits,
         frozen_time: bool,
         outputs: Sequence[TensorSpec] = (),
         trim: bool = False,
@@ -49,7 +65,8 @@ class Trace:
         for spec in probe.specs:
             dynamic = ["batch"] if frozen_time else ["batch", spec.axis]
             self._axes[spec.name] = {i: str(a) for i, a in enumerate(spec.shape) if a in dynamic}
-        self._checks, self._outputs = checks, outputs
+        self._seen, self._limits, self._outputs = seen, limits, outputs
+        self._of_layers = self._only_looks = False
         self.rnn_patches = patch_rnn.RnnPatches(trim)
 
     def graph(self, of_layers: bool = False) -> ir.Model:
@@ -62,6 +79,7 @@ class Trace:
             model = traced_graph(root, example, dynamic_shapes=(axes,))
         except TraceAborted as error:
             raise InputError(str(error)) from error.__cause__
+        replace_markers(model)
         OutputFixPass()(model)  # An output that repeats an input or an output needs its own name.
         ends = *model.graph.inputs, *model.graph.outputs
         for value, name in zip(ends, (*self._example, *self._output_names), strict=True):
@@ -69,8 +87,16 @@ class Trace:
         NameFixPass()(model)  # The exporter may have used the user's names for inner values.
         return model
 
+    def look(self) -> None:
+        """Runs the module as a trace does, for `early_ends`, and makes no graph."""
+        self._only_looks = True
+        with contextlib.suppress(_Looked):
+            self.graph()
+
     def layer_values(self, probe: Probe) -> dict[tuple[str, int], Array]:
         """Returns the graph's value at each place that `layer_diff.recorded` records."""
+        if self._retraced:  # The graph has no one value for each call of a layer.
+            return {}
         graph = ir.to_proto(self.graph(of_layers=True)).SerializeToString()
         return dict(zip(self._layer_keys, Graph(graph, 1).run(probe.feed), strict=True))
 
@@ -87,7 +113,10 @@ class Trace:
                 size = tensor.shape[index]
                 torch._check(sizes.setdefault(axis, size) == size)  # noqa: SLF001  It has no public name.
         self._symbols = {axis: (size.node.expr, size.node.hint) for axis, size in sizes.items()}
-        tracker = LineTracker(sizes)
+        tracker, limits = LineTracker(sizes), self._limits
+        ranges = dict.fromkeys(sizes, range(limits.min_length, limits.max_length + 1))
+        origins = Origins(inputs, sizes["batch"] if limits.max_batch > 1 else None)
+        flow = context.Flow(sizes, ranges | {"batch": range(1, limits.max_batch + 1)}, origins)
 
         def value_of(slot: InputSlot) -> Any:
             tensor = tensors[slot.name]
@@ -99,12 +128,21 @@ class Trace:
                 undo.callback(vars(layer).update, dict(vars(layer)))
                 undo.callback(vars(layer).clear)  # Callbacks run last to first.
             undo.callback(patch_rnn.ACTIVE.reset, patch_rnn.ACTIVE.set(self.rnn_patches))
-            for patch in *patch_rnn.patches(), *patch_numpy.patches(), (math, "sqrt", sqrt):
+            undo.callback(context.ACTIVE.reset, context.ACTIVE.set(flow))
+            undo.enter_context(rewritten(self._seen.files))
+            patches = *patch_rnn.patches(), *patch_numpy.patches(), *ops.patches()
+            for patch in *patches, (math, "sqrt", sqrt):
                 _patch(undo, *patch)
             layers = undo.enter_context(recorded(self._module)) if self._of_layers else {}
-            with SymbolicOps(self._checks), tracker.tracking():
-                results = self._forward(self._module, tensors, value_of)
+            with SymbolicOps(), tracker.tracking():
+                with ops.FlowOps(flow, self._seen):
+                    call = functools.partial(self._forward, self._module, tensors, value_of)
+                    results = all_ways(call, [self._module])
+                self.early_ends = with_early_ends(results, tensors)
         self._conditions, self._layer_keys = tracker.conditions, list(layers)
+        self.rows_end_apart, self._retraced = flow.rows_end_apart, flow.retraced
+        if self._only_looks:
+            raise _Looked
         if self._of_layers:
             self._output_names = [f"layer {i}" for i in range(len(layers))]
             return tuple(layers.values())
