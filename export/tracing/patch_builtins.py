@@ -107,9 +107,9 @@ def _len(value: Any, /) -> Any:
 
 
 def _max_or_min(name: str, *values: Any, **options: Any) -> Any:
-    if len(values) == 2 and any(map(is_unknown, values)):
-        if not any(isinstance(value, Tensor | EachElement) for value in values):
-            return getattr(torch, f"sym_{name}")(*values)
+    are_integers = len(values) == 2 and all(isinstance(value, int | SymInt) for value in values)
+    if are_integers and any(map(is_unknown, values)):
+        return getattr(torch, f"sym_{name}")(*values)
     if len(values) == 1 and torch.compiler.is_exporting() and not options:
         if isinstance(values[0], Tensor) and values[0].ndim == 1:
             return getattr(values[0], name)()

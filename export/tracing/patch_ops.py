@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from rnnx.export.tracing import patch_rnn
 from rnnx.export.tracing.control_flow import sequences
 from rnnx.export.tracing.patch_builtins import (
     SymbolicList,
@@ -29,6 +30,8 @@ class SymbolicOps(TorchFunctionMode):
         first: Any = next(iter(args), None)
         if name in ("tensor", "as_tensor") and (vector := wrapped_vector(first)) is not None:
             return vector.to(kwargs.get("dtype") or vector.dtype)
+        if name in patch_rnn.OPERATORS and (layers := patch_rnn.ACTIVE.get()):
+            return layers.operator(name, *args)
         if name == "numpy":
             return first
         if name == "__get__" and func.__self__.__name__ == "data":
@@ -43,9 +46,9 @@ class SymbolicOps(TorchFunctionMode):
             # Squeeze only static axes, or a batch of one row would lose its batch axis.
             fixed = [i for i, size in enumerate(first.shape) if not is_dynamic(size) and size == 1]
             return first.squeeze(fixed) if fixed else first
-        if name in ("clamp", "clamp_", "clip", "clip_") and first is not None:
-            if first.is_floating_point():  # The exporter fails on an int beside a float.
-                args, kwargs = tree_map_only(int, float, (args, kwargs))
+        if name.rstrip("_") in ("clamp", "clip") and args and first.is_floating_point():
+            # The exporter fails on an int beside a float.
+            args, kwargs = tree_map_only(int, float, (args, kwargs))
         if (pool := _POOL.fullmatch(name)) and args:
             pooled = _global_pool(pool[1], int(pool[2]), *args, **kwargs)
             if pooled is not None:

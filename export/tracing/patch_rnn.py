@@ -17,8 +17,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import rnn
 
-from rnnx.export.graph.recurrent import recurrence
+from rnnx.export.graph.recurrent import GATE_ORDER, recurrence
+from rnnx.export.tracing.control_flow.scalars import expression
 from rnnx.export.tracing.patch_builtins import as_vector
+
+OPERATORS = ("lstm", "gru", "rnn_tanh", "rnn_relu", "_pack_padded_sequence", "_pad_packed_sequence")
 
 
 @dataclass
@@ -71,6 +74,29 @@ class RnnPatches:
             steps, finals = recurrence(layer, input.transpose(0, time), None, states)
             steps = steps.transpose(0, time)
         return steps, tuple(finals) if layer.mode == "LSTM" else finals[0]
+
+    def operator(self, name: str, *given: Any) -> tuple[Tensor, ...]:
+        """Does the work of an operator under these layers, which TorchScript calls directly."""
+        if name == "_pack_padded_sequence":
+            return tuple(self.pack_padded_sequence(*given, enforce_sorted=True)[:2])  # type: ignore[misc]
+        if name == "_pad_packed_sequence":
+            data, key, batch_first, fill, total = given
+            total = None if expression(total) == expression(key.shape[0]) else total
+            return self.pad_packed_sequence(rnn.PackedSequence(data, key), batch_first, fill, total)
+        is_packed = not isinstance(given[3], bool)
+        steps = rnn.PackedSequence(*given[:2]) if is_packed else given[0]
+        state, weights, bias, layers, _, _, both_ways = given[1 + is_packed : 8 + is_packed]
+        sides = ["", "_reverse"][: 1 + both_ways]
+        kinds = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * bias]
+        kinds += ["weight_hr"] * (projects := len(weights) > len(kinds) * len(sides) * layers)
+        names = [f"{kind}_l{n}{side}" for n in range(layers) for side in sides for kind in kinds]
+        layer: Any = types.SimpleNamespace(**dict(zip(names, weights, strict=True)))
+        layer.mode, layer.num_layers, layer.bidirectional = name.upper(), layers, both_ways
+        layer.bias, layer.batch_first = bias, not is_packed and given[8]
+        layer.hidden_size = weights[1].shape[0] // len(GATE_ORDER[layer.mode])
+        layer.proj_size = weights[1].shape[1] * projects
+        steps, finals = self.forward(layer, steps, state)
+        return steps.data if is_packed else steps, *(finals if name == "lstm" else [finals])
 
     def _padded(self, sequence: rnn.PackedSequence) -> tuple[Tensor, Tensor]:
         if (packing := self.packings.get(id(sequence.batch_sizes))) is None:

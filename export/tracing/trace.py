@@ -38,6 +38,8 @@ from rnnx.runtime.inputs.ragged import Array
 
 Forward = Callable[[nn.Module, Mapping[str, Any], Callable[[InputSlot], Any]], dict[str, Tensor]]
 
+_USUAL_LIMITS = Limits(256, 4096)
+
 
 class _Looked(BaseException):
     """Ends a trace once the module has run, before the exporter's own work."""
@@ -54,10 +56,10 @@ class Trace:
         forward: Forward,
         probe: Probe,
         seen: Observation,
-        limits: Limits,
         frozen_time: bool,
         outputs: Sequence[TensorSpec] = (),
         trim: bool = False,
+        limits: Limits = _USUAL_LIMITS,
     ) -> None:
         """`forward` calls the module on named tensors. `RnnPatches` explains `trim`."""
         self._module, self._forward, self._example = module, forward, probe.feed
@@ -65,6 +67,8 @@ class Trace:
         for spec in probe.specs:
             dynamic = ["batch"] if frozen_time else ["batch", spec.axis]
             self._axes[spec.name] = {i: str(a) for i, a in enumerate(spec.shape) if a in dynamic}
+        if isinstance(seen, dict):
+            seen = Observation(frozenset(), seen, {}, False)
         self._seen, self._limits, self._outputs = seen, limits, outputs
         self._of_layers = self._only_looks = False
         self.rnn_patches = patch_rnn.RnnPatches(trim)

@@ -224,7 +224,9 @@ def select(condition: Tensor, a: Any, b: Any) -> Any:
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         names = {expression(size): axis for axis, size in current().sizes.items()}
-        sizes = (str(names.get(expression(n), n if isinstance(n, int) else "?")) for n in value.shape)
+        sizes = (
+            str(names.get(expression(n), n if isinstance(n, int) else "?")) for n in value.shape
+        )
         return f"a {str(value.dtype).removeprefix('torch.')} tensor [{', '.join(sizes)}]"
     if isinstance(value, list | tuple):
         return f"a {type(value).__name__} of {len(value)}"

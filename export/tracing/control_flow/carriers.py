@@ -38,7 +38,7 @@ class Mismatch(Unsupported):
     def __init__(self, before: Any, after: Any) -> None:
         super().__init__(
             f"starts a loop in which {describe(before)} becomes {describe(after)}, and what a "
-            "graph's loop hands on must keep its shape and type. Start from a value of the full size"
+            "graph's loop hands on must keep its shape and type. Start it at its full size"
         )
 
 
@@ -267,12 +267,12 @@ class Appended(Carrier):
         if len(added) not in (0, self._added) or holds_run(added):
             raise Unsupported("starts a loop whose passes add different numbers of items to a list")
         wider = Appended(initial, self._at_front, self._added, len(latest))
-        wider._size = self._size.widened(self._count + len(added), left)  # noqa: SLF001
+        wider._size = self._size.widened(self._count + len(added), left)
         try:
-            wider._latest = self._latest.widened(latest, left)  # noqa: SLF001
+            wider._latest = self._latest.widened(latest, left)
         except Mismatch:
             return Appended(initial, self._at_front, self._added, len(latest) - 1)
-        return self if (wider._size, wider._latest) == (self._size, self._latest) else wider  # noqa: SLF001
+        return self if (wider._size, wider._latest) == (self._size, self._latest) else wider
 
     def finish(self, body: Body, afters: Sequence[Any]) -> Later:
         latest, added = zip(*map(self._split, afters), strict=True)
@@ -303,7 +303,9 @@ class Appended(Carrier):
             start = first if step == 1 else first - body.count + 1
             before, after = slice(None, start), slice(start + body.count, None)
             ends = Run(body.count, element(), body.most).ends()[::step]
-            return sequences.item(self._initial, before) + ends + sequences.item(self._initial, after)
+            return (
+                sequences.item(self._initial, before) + ends + sequences.item(self._initial, after)
+            )
 
         return final
 
@@ -395,7 +397,7 @@ class Concatenated(Carrier):
         if (pieces := self._pieces.widened(self._as_list(after), left)) is self._pieces:
             return self
         wider = Concatenated(self._initial, self._at_front, self._axis, self._like)
-        wider._pieces = pieces  # noqa: SLF001
+        wider._pieces = pieces
         return wider
 
     def finish(self, body: Body, afters: Sequence[Any]) -> Later:

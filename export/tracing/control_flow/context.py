@@ -79,8 +79,14 @@ def current() -> Flow:
 
 
 def marker(
-    kind: str, inputs: Sequence[Tensor], dtype: torch.dtype, shape: Sequence[Size], **attributes: int
+    kind: str,
+    inputs: Sequence[Tensor],
+    dtype: torch.dtype,
+    shape: Sequence[Size],
+    **attributes: int,
 ) -> Tensor:
     """Adds a node that the exporter passes on as it is, for `scan_nodes.py` to replace."""
     name = f"{MARKER_DOMAIN}::{kind}"
-    return torch.onnx.ops.symbolic(name, inputs, {**attributes}, dtype=dtype, shape=shape, version=1)
+    return torch.onnx.ops.symbolic(
+        name, inputs, {**attributes}, dtype=dtype, shape=shape, version=1
+    )

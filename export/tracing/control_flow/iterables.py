@@ -77,7 +77,9 @@ def _reversed(items: Any, /) -> Any:
 
 
 def _sum(items: Any, /, start: Any = 0) -> Any:
-    return start + sequences.stacked(items).sum(0) if holds_run(items) else builtins.sum(items, start)
+    return (
+        start + sequences.stacked(items).sum(0) if holds_run(items) else builtins.sum(items, start)
+    )
 
 
 BUILTINS = {"zip": _zip, "enumerate": _enumerate, "reversed": _reversed, "sum": _sum}

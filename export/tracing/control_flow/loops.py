@@ -117,15 +117,13 @@ class Loop:
                 break
             except _Bounded as found:
                 run = Run(found.count, run.element)
-                if not found.has_tail:
-                    continue
-                splits_last = True
+                continue
             except Restart as restart:
                 if restart.target is not self:
                     raise
                 splits_last = restart.last
             except Exception:  # The first pass may be the only one that the state does not fit.
-                if peeled >= 2 or (peeled and not is_at_least(run.count or 1, 1)):
+                if peeled >= 2 or (peeled and not (run.count is None or is_at_least(run.count, 1))):
                     raise
                 splits_last = False
             if splits_last:
@@ -135,6 +133,7 @@ class Loop:
                 continue
             if alive is not None:
                 raise Unsupported("starts a loop whose first passes differ from the others")
+            run, last = last or run, None  # The first pass may also be the last.
             alive, peeled = (yield from self._single(run)), peeled + 1
             if self.left:
                 return
@@ -150,7 +149,9 @@ class Loop:
             yield from self._single(run.part(opaque(run.count - 1), 1))
         else:  # The first pass may have been the only one. An idle pass then repeats it.
             count = torch.sym_min(at_least(opaque(run.count), 0), 1)
-            yield from self._scanned(replace(run.part(opaque(run.count - 1, -1), count, 0), bound=1))
+            yield from self._scanned(
+                replace(run.part(opaque(run.count - 1, -1), count, 0), bound=1)
+            )
 
     def _single(self, run: Run) -> Steps:
         """Traces a run's first pass outside the loop. Returns whether it goes on, if unknown."""
@@ -160,7 +161,9 @@ class Loop:
             conditions = branches.merge(snapshot, paths, self._private, by_row=any(leaving))
         self.left = all(leaving)
         going = [each for each, left in zip(conditions, leaving, strict=False) if not left]
-        return torch.stack(torch.broadcast_tensors(*going)).any(0) if any(leaving) and going else None
+        return (
+            torch.stack(torch.broadcast_tensors(*going)).any(0) if any(leaving) and going else None
+        )
 
     def _scanned(self, run: Run, alive: Tensor | None = None, may_split: bool = False) -> Steps:
         """Traces all passes as one. Returns whether no `break` was taken, if that is unknown."""
@@ -206,7 +209,7 @@ def _afters(slot: Slot, snapshot: Snapshot, paths: Sequence[Path]) -> list[Any]:
 
 
 def _widen(carriers: dict[Slot, Carrier], snapshot: Snapshot, paths: Sequence[Path]) -> bool:
-    """Makes the carriers allow what the paths did. Returns whether the pass must be traced again."""
+    """Makes the carriers allow what the paths did. Returns whether to trace the pass again."""
     again = False
     for slot in {slot: None for each in (carriers, *(p.changes for p in paths)) for slot in each}:
         before = wider = carriers.get(slot) or Fixed(snapshot.original(slot))
@@ -227,16 +230,15 @@ def _widen(carriers: dict[Slot, Carrier], snapshot: Snapshot, paths: Sequence[Pa
 
 
 class _Bounded(BaseException):
-    """Says that a test of the index ends the loop after `count` passes, the last one cut short."""
+    """Says that a test of the index ends the loop after at most `count` passes."""
 
-    def __init__(self, count: Size, has_tail: bool) -> None:
-        self.count, self.has_tail = count, has_tail
+    def __init__(self, count: Size) -> None:
+        self.count = count
 
 
 def _check_bound(body: Body, paths: Sequence[Path]) -> None:
     """Raises `_Bounded` if every path that goes on passes a test such as `t < size`."""
-    leaving = [path for path in paths if path.attempt.left]
-    for path in leaving:
+    for path in [path for path in paths if path.attempt.left]:
         for test, outcome, _ in path.decisions[-1:]:
             if (passes := _passes_until(test, outcome, body)) is None or not all(
                 any(branches.same(test, d.test) and d.outcome != outcome for d in other.decisions)
@@ -246,10 +248,12 @@ def _check_bound(body: Body, paths: Sequence[Path]) -> None:
                 continue
             at_once = path.attempt.left_at_once
             if body.count is None:
-                raise _Bounded(passes + (not at_once), not at_once and len(leaving) == 1)
+                raise _Bounded(passes + int(not at_once))
             if at_once and not is_unknown(passes) and not is_at_least(passes - body.count, 0):
                 fewer = is_at_least(body.count - passes, 0)
-                raise _Bounded(passes if fewer else torch.sym_min(passes, body.count), False)
+                raise _Bounded(passes if fewer else torch.sym_min(passes, body.count))
+            if is_at_least(passes + 1 - body.count, 0):
+                path.attempt.left = False  # This is the last pass anyway.
     if body.count is None:
         raise Unsupported(
             "loops for as long as the data says, and a graph's loop needs a bound. Write it as "
@@ -265,10 +269,10 @@ def _passes_until(test: Any, outcome: bool, body: Body) -> Size | None:
     difference = (relation.lhs - relation.rhs).expand()
     slope = difference.coeff(index)
     rest = difference - slope * index
-    towards = {"=": slope.is_positive, ">": True, "<": False}.get(relation.rel_op[0])
+    towards = {"=": bool(slope.is_positive), ">": True, "<": False}.get(relation.rel_op[0])
     if not slope.is_Integer or slope == 0 or rest.has(index) or towards != slope.is_positive:
         return None
-    distance = (-rest if towards else rest) + (relation.rel_op in "<>")
+    distance = (-rest if towards else rest) + int(relation.rel_op in "<>")
     try:
         return as_number(evaluate(distance + abs(slope) - 1, known_values())) // abs(int(slope))
     except LookupError:

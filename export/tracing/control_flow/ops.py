@@ -27,7 +27,8 @@ from rnnx.export.tracing.input_checks import current_instruction
 from rnnx.export.tracing.patch_builtins import is_dynamic
 
 _IN_PLACE_OPERATORS = {
-    f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor")
+    f"__i{name}__"
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor")
 }
 _JOINS = ("cat", "concat", "concatenate")
 # These work along an axis and keep it, so the passes after a row's end would reach the others.
@@ -70,9 +71,9 @@ class FlowOps(TorchFunctionMode):
     def _call(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         first = args[0] if args else kwargs.get("tensors")
         if isinstance(first, Tensor):
-            if (special := getattr(self, f"_on_{name.strip('_')}", None)) is not None:
-                if (result := special(*args, **kwargs)) is not NotImplemented:
-                    return result
+            special = getattr(self, f"_on_{name.strip('_')}", None)
+            if special and (result := special(*args, **kwargs)) is not NotImplemented:
+                return result
         elif name in _JOINS or holds_run(first) or name in ("tensor", "as_tensor"):
             return self._from_list(name, func, args, kwargs)
         return func(*args, **kwargs)
@@ -137,7 +138,9 @@ class FlowOps(TorchFunctionMode):
             return NotImplemented
         if not is_dynamic(x.shape[0]):
             return [self._on_tolist(row) for row in x.unbind()]
-        return Run(x.shape[0], Column(x, is_number=x.ndim == 1 and not x.is_floating_point())).ends()
+        return Run(
+            x.shape[0], Column(x, is_number=x.ndim == 1 and not x.is_floating_point())
+        ).ends()
 
     def _on_unbind(self, x: Tensor, dim: int = 0) -> Any:
         if is_rows(x) or not is_dynamic(x.shape[dim]):
@@ -181,9 +184,10 @@ class FlowOps(TorchFunctionMode):
             sizes = (n for t in tree_leaves(values) if isinstance(t, Tensor) for n in t.shape)
             return set().union(*map(symbols, sizes)) & self._flow.endings.keys()
 
-        if isinstance(result, Tensor) and endings(args) and not name.startswith("new_"):
-            if not endings(result) or any(word in name for word in _ACROSS_STEPS):
-                raise Unsupported("combines the passes of a loop that ends apart for each row")
+        if not isinstance(result, Tensor) or not endings(args) or name.startswith("new_"):
+            return
+        if not endings(result) or any(word in name for word in _ACROSS_STEPS):
+            raise Unsupported("combines the passes of a loop that ends apart for each row")
 
 
 def _is_last(part: Any) -> bool:

@@ -8,7 +8,10 @@ from torch import SymInt, Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 # What each reduction of a whole tensor is called when it takes axes.
-_REDUCTIONS = {name: name for name in ("all", "any", "sum", "mean")} | {"max": "amax", "min": "amin"}
+_REDUCTIONS = {name: name for name in ("all", "any", "sum", "mean")} | {
+    "max": "amax",
+    "min": "amin",
+}
 
 
 class Origins:
@@ -33,7 +36,11 @@ class Origins:
         for tensor in tree_leaves(args[0] if name == "__setitem__" else result):
             if isinstance(tensor, Tensor):
                 self._varying[id(tensor)] = tensor
-                if mixes and self.batch_axis(tensor) is None and all(tensor is not t for t in given):
+                if (
+                    mixes
+                    and self.batch_axis(tensor) is None
+                    and all(tensor is not t for t in given)
+                ):
                     self._mixed[id(tensor)] = tensor, func, args, kwargs
 
     def add_varying(self, tensor: Tensor) -> Tensor:

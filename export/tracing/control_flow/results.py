@@ -64,7 +64,7 @@ class EarlyEnd:
     lengths: str  # The name of the output that holds each row's length.
 
     def padded(self, row: Array, sizes: Mapping[str, int]) -> Array:
-        width = int(evaluate(self.bound, {self.sizes[axis]: n for axis, n in sizes.items()}))
+        width = int(evaluate(self.bound, {s: sizes[axis] for axis, s in self.sizes.items()}))
         widths = [(0, 0)] * row.ndim
         widths[self.axis] = 0, max(width - row.shape[self.axis], 0)
         return np.pad(row, widths)
@@ -83,7 +83,11 @@ def with_early_ends(results: dict[str, Tensor], taken: Mapping[str, Any]) -> dic
             lengths = evaluate(size, known | {s: rows for s, (_, rows) in flow.endings.items()})
         except LookupError:
             bound = None
-        if len(axes) > 1 or isinstance(bound, Tensor | None) or symbols(bound) & flow.tensors.keys():
+        if (
+            len(axes) > 1
+            or isinstance(bound, Tensor | None)
+            or symbols(bound) & flow.tensors.keys()
+        ):
             raise Unsupported(
                 f"gives {name} a size that depends on values and has no fixed bound. Loop over a "
                 "range of a fixed number, or of one that follows from the input's sizes"
@@ -102,7 +106,9 @@ def with_early_ends(results: dict[str, Tensor], taken: Mapping[str, Any]) -> dic
             results[own] = lengths.reshape(-1)
         sizes = {axis: expression(each) for axis, each in flow.sizes.items()}
         results[name] = result
-        found[name] = EarlyEnd(axis - result.ndim, expression(bound), sizes, names[expression(size)])
+        found[name] = EarlyEnd(
+            axis - result.ndim, expression(bound), sizes, names[expression(size)]
+        )
     return found
 
 
@@ -111,4 +117,6 @@ def padded_row(
 ) -> dict[str, Array]:
     """Does to the module's own outputs for one row what `with_early_ends` does in the graph."""
     lengths = {end.lengths: np.array(outputs[name].shape[end.axis]) for name, end in ends.items()}
-    return outputs | {name: end.padded(outputs[name], sizes) for name, end in ends.items()} | lengths
+    return (
+        outputs | {name: end.padded(outputs[name], sizes) for name, end in ends.items()} | lengths
+    )

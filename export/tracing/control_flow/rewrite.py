@@ -111,7 +111,7 @@ def _template(text: str, at: Any, **parts: Any) -> Any:
             return parts.get(node.id, node)
 
         def visit_Expr(self, node: ast.Expr) -> Any:
-            return parts.get(getattr(node.value, "id", ""), None) or self.generic_visit(node)
+            return parts.get(getattr(node.value, "id", "")) or self.generic_visit(node)
 
     tree = ast.parse(text.replace("HOOKS", repr(_HOOKS)))
     for node in ast.walk(tree):
@@ -135,8 +135,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         inner = _Rewriter()
         shared = [n for each in ast.walk(node) if type(each) is ast.Nonlocal for n in each.names]
-        inner._mentions = _names(node) + collections.Counter(shared)  # noqa: SLF001
-        node.body = inner._block(node.body)  # noqa: SLF001
+        inner._mentions = _names(node) + collections.Counter(shared)
+        node.body = inner._block(node.body)
         return node
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
@@ -203,7 +203,7 @@ class _Rewriter(ast.NodeTransformer):
         orelse = self._block(node.orelse)
         return _template(text, node, ITEMS=items, TARGET=target, BODY=body, ELSE=orelse)
 
-    visit_While = visit_For  # noqa: N815  The base class looks for this name.
+    visit_While = visit_For
 
     def visit_Break(self, node: ast.Break) -> Any:
         if self._attempt is None:
@@ -249,7 +249,7 @@ class _Rewriter(ast.NodeTransformer):
         text = "HOOKS.comprehension(lambda _rnnx_items: WHOLE, ITEMS)"
         return _template(text, node, WHOLE=node, ITEMS=items)[0].value  # type: ignore[no-any-return]
 
-    visit_GeneratorExp = visit_ListComp  # noqa: N815  The base class looks for this name.
+    visit_GeneratorExp = visit_ListComp
 
     def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.AST:
         self.generic_visit(node)
@@ -257,4 +257,4 @@ class _Rewriter(ast.NodeTransformer):
             node.value = _template("HOOKS.indexed(ITEMS)", node, ITEMS=node.value)[0].value
         return node
 
-    visit_Attribute = visit_Subscript  # noqa: N815  The base class looks for this name.
+    visit_Attribute = visit_Subscript

@@ -65,7 +65,9 @@ def _has_state(value: Any) -> bool:
     """Returns whether this is an object whose attributes the user's code may set."""
     kind = type(value)
     own = not is_library(kind.__module__) and not isinstance(value, type)
-    return (own or issubclass(kind, nn.Module | types.SimpleNamespace)) and hasattr(value, "__dict__")
+    return (own or issubclass(kind, nn.Module | types.SimpleNamespace)) and hasattr(
+        value, "__dict__"
+    )
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:

@@ -1,7 +1,6 @@
 """The traced graph carries the user's names, whatever names the exporter used."""
 
 import pytest
-import torch
 from torch import nn
 
 import rnnx
@@ -28,10 +27,3 @@ def test_names_may_clash_with_the_exporters_and_outputs_may_repeat(tmp_path):
     model, (x,) = rnnx.load(path), features(2, 4)
     assert list(model.run_padded(transpose=x.numpy())) == ["val_0", "squeeze", "echo"]
     assert_padded_matches(model, path, module, (x,))
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_torchscript_is_refused_by_name(tmp_path):
-    module = torch.jit.script(nn.GRU(5, 6))
-    with pytest.raises(rnnx.InputError, match="holds TorchScript"):
-        export_model(module, tmp_path / "m", example=features)

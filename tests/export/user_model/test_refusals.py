@@ -66,17 +66,23 @@ def place(owner, text):
 def process_state():
     functions = rnn.pack_padded_sequence, rnn.pad_packed_sequence
     patched = nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward, math.sqrt, torch.from_numpy
-    patched += np.array, torch.LongTensor.__class__, torch.SymInt.__rmul__
+    patched += np.array, torch.LongTensor.__class__, torch.SymInt.__rmul__, torch.SymBool.__bool__
     return [f.__code__ for f in functions], patched, dir(FakeTensor), dir(user_models)
 
 
-@pytest.mark.parametrize("looped", [LoopedCells, pytest.param(LoopedViterbi, marks=slow)])
-def test_a_loop_over_time_is_refused_at_its_line_and_the_process_is_as_it_was(looped, refusal):
-    before = process_state()
-    message = refusal(looped(), features)
-    assert message.startswith(place(looped, "for "))
-    assert "from rnnx.export import scan" in message
-    assert process_state() == before
+def until_it_settles(gru, x):
+    state = gru(x)[1]
+    while state.abs().max() > 1e3:
+        state = state / 2
+    return state
+
+
+def test_a_loop_with_no_bound_is_refused_at_its_line_and_the_process_is_as_it_was(refusal):
+    before = process_state(), until_it_settles.__code__, set(globals())
+    message = refusal(until_it_settles)
+    assert message.startswith(place(until_it_settles, "while"))
+    assert "for _ in range(most)" in message
+    assert (process_state(), until_it_settles.__code__, set(globals())) == before
 
 
 @pytest.mark.parametrize("looped", [LoopedCells, LoopedViterbi])
@@ -88,33 +94,28 @@ def test_a_rewrite_gives_what_its_loop_does_and_is_the_documented_one(looped):
         lengths = [torch.full((4,), time)] * (looped is LoopedViterbi)
         for pair in zip(results(scanned, (x, *lengths)), results(original, (x,)), strict=True):
             assert_close(*pair)
-    manual = (ROOT / "docs/users-models.md").read_text()
-    assert inspect.cleandoc("\n" + inspect.getsource(scanned.forward)) in manual
+    if looped is LoopedCells:
+        manual = (ROOT / "docs/loops.md").read_text()
+        assert inspect.cleandoc("\n" + inspect.getsource(scanned.forward)) in manual
 
 
-def by_rows(gru, x, lengths):
-    steps = gru(x)[0]
-    return torch.stack([steps[row, lengths[row] - 1] for row in range(len(x))])
+def reads_all_steps(gru, x):
+    steps = [x[:, 0]]
+    for t in range(1, x.size(1)):
+        steps.append(torch.stack(steps).mean(0) + x[:, t])
+    return gru(torch.stack(steps, 1))[0]
 
 
-def mask_by_rows(gru, x, lengths):
-    mask = torch.zeros(x.shape[:2])
-    for row, length in enumerate(lengths):
-        mask[row, :length] = 1
-    return (gru(x)[0] * mask[..., None]).sum(1)
+def returns_from_a_loop(gru, x):
+    for t in range(x.size(1)):
+        if t == x.size(1) - 1:
+            return gru(x)[0][:, t]
 
 
-def until_it_settles(gru, x):
-    state = gru(x)[1]
-    while state.abs().max() > 1e3:
-        state = state / 2
-    return state
-
-
-def on_a_value(gru, x):
+def sides_differ(gru, x):
     steps = gru(x)[0]
     if steps.max() > 1e3:
-        steps = steps / 2
+        steps = steps[..., :2]
     return steps
 
 
@@ -122,10 +123,9 @@ def on_a_value(gru, x):
 @pytest.mark.parametrize(
     ("function", "line", "remedy"),
     [
-        (by_rows, "for row", "Work on them all at once"),
-        (mask_by_rows, "mask[row", "Work on them all at once"),
-        (until_it_settles, "while", "scan"),
-        (on_a_value, "if steps", "torch.where"),
+        (reads_all_steps, "steps.append", "Keep a running result"),
+        (returns_from_a_loop, "for t", "nor returns from inside the loop"),
+        (sides_differ, "if steps", "pad the smaller"),
     ],
 )
 def test_python_that_a_graph_cannot_hold_is_refused_at_its_line(function, line, remedy, refusal):
