@@ -156,14 +156,14 @@ def _too_many() -> Unsupported:
 
 def _decide(script: list[bool], decisions: list[Decision], test: Any) -> bool:
     for earlier in decisions:
-        if same(earlier.test, test):
+        if isinstance(test, SymBool) and same(earlier.test, test):
             return earlier.outcome
     instruction = current_instruction()
     line = Line(instruction.code.co_filename, instruction.line)
     if len(decisions) > _MOST_PATHS:
         raise _about(line, _too_many())
     outcome = script[len(decisions)] if len(decisions) < len(script) else True
-    decisions.append(Decision(test, outcome, line))
+    decisions.append(Decision(test if isinstance(test, SymBool) else test.clone(), outcome, line))
     return outcome
 
 

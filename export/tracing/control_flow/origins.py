@@ -41,7 +41,11 @@ class Origins:
                     and self.batch_axis(tensor) is None
                     and all(tensor is not t for t in given)
                 ):
-                    self._mixed[id(tensor)] = tensor, func, args, kwargs
+                    # `by_row` comes later, when the operand may have been written to.
+                    reduces = name in _REDUCTIONS and args[0].ndim
+                    copies = (args[0].clone(), *args[1:]) if reduces else args
+                    own = Tensor.clone if name == "item" else func
+                    self._mixed[id(tensor)] = tensor, own, copies, kwargs
 
     def add_varying(self, tensor: Tensor) -> Tensor:
         self._varying[id(tensor)] = tensor

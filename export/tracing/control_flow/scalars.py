@@ -157,7 +157,9 @@ def as_number(value: Any) -> Size:
         return value
     number = value.item()
     if is_unknown(number) and expression(number).is_Symbol:
-        current().tensors.setdefault(expression(number), value.reshape(()).long())
+        flow, scalar = current(), value.reshape(()).long()
+        flow.origins.record(Tensor.long, (value,), {}, scalar, of_one_row=False)
+        flow.tensors.setdefault(expression(number), scalar)
     return number
 
 
