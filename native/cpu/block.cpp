@@ -162,6 +162,12 @@ size_t BlockRunner::prepare_gates(size_t index, size_t direction, Pass& pass, si
                                           : features(row, t);
     }
   }
+  // A lookup in a large table misses the TLB. Misses that come together are served side by side,
+  // while one in the middle of a step would stall it.
+  for (size_t i = 0; table && i < count; ++i) {
+    __builtin_prefetch(pass.input_gates[i], 0, 2);
+    __builtin_prefetch(pass.input_gates[i] + stride - 1, 0, 2);
+  }
   if (!table) {
     float* projected = pass.projected.data();
     const size_t depth = weights.input.depth();
