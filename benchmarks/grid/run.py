@@ -22,8 +22,8 @@ from rnnx.benchmarks.grid.tables import format_tables
 from rnnx.benchmarks.output import check_writable, write
 from rnnx.benchmarks.peers.openvino import import_openvino
 from rnnx.benchmarks.plot import check_plot
-from rnnx.benchmarks.suite import processor
 from rnnx.benchmarks.workload import Workload
+from rnnx.runtime.doctor import processor
 from rnnx.runtime.engines import probe
 from rnnx.runtime.engines.base import Options
 from rnnx.runtime.engines.ort import import_onnxruntime
