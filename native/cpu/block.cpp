@@ -15,19 +15,11 @@ size_t position(const Sequence& row, size_t step, bool backward) {
 
 }  // namespace
 
-// Returns whether no head or further layer reads a layer's states from the block's own memory.
-bool BlockRunner::writes_output(size_t index) const {
-  const Head head = network_.signature.head;
-  return index + 1 == network_.layers.size() &&
-         (head == Head::final_state ||
-          (head == Head::steps && !network_.linear && !network_.append_input));
-}
-
 // Returns the floats per token of a layer's output.
 size_t BlockRunner::state_stride(size_t index) const {
   const bool last = index + 1 == network_.layers.size();
   const size_t appended = last && network_.append_input ? network_.signature.input_size : 0;
-  return writes_output(index) ? 0 : round_up(network_.layers[index].width + appended);
+  return network_.writes_output(index) ? 0 : round_up(network_.layers[index].width + appended);
 }
 
 void BlockRunner::reserve(size_t rows, size_t tokens, size_t longest, bool paired) {
@@ -61,7 +53,7 @@ void BlockRunner::run(std::span<const Sequence* const> rows, Strides strides, Wo
   for (size_t layer = 0; layer <= last; ++layer) run_layer(layer, partner);
 
   const Head head = network_.signature.head;
-  if (head == Head::steps) return writes_output(last) ? void() : write_steps();
+  if (head == Head::steps) return network_.writes_output(last) ? void() : write_steps();
   if (head == Head::attention) attend();
   const float* sources[kBlockRows];
   float* targets[kBlockRows];
@@ -82,7 +74,8 @@ BlockRunner::Target BlockRunner::own_target(States& states, size_t column, bool 
 BlockRunner::Target BlockRunner::target(size_t index, size_t direction) {
   const PackedLayer& layer = network_.layers[index];
   const bool add = direction && layer.sum, beside = direction && !layer.sum;
-  if (!writes_output(index)) return own_target(states_[index % 2], beside * layer.hidden, add);
+  if (!network_.writes_output(index))
+    return own_target(states_[index % 2], beside * layer.hidden, add);
   Target target{{}, strides_.output, add};
   for (size_t r = 0; network_.signature.head == Head::steps && r < rows_.size(); ++r) {
     if (rows_[r]->output) target.rows[r] = rows_[r]->output + beside * strides_.direction;

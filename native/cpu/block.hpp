@@ -53,7 +53,6 @@ class BlockRunner {
     bool add;
   };
 
-  bool writes_output(size_t layer) const;
   size_t state_stride(size_t layer) const;
   Target own_target(States& states, size_t column, bool add) const;
   Target target(size_t layer, size_t direction);

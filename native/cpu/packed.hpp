@@ -36,6 +36,13 @@ struct PackedLayer : LayerShape {
 struct PackedNetwork {
   PackedNetwork(const Network& network, const Kernels& kernels, std::string_view precision);
 
+  // Returns whether a layer's states go straight to the output, if anywhere. Otherwise a head or
+  // another layer reads them from working memory.
+  bool writes_output(size_t layer) const {
+    const bool bare = signature.head == Head::steps && !linear && !append_input;
+    return layer + 1 == layers.size() && (bare || signature.head == Head::final_state);
+  }
+
   const Activations& activations;
   Signature signature;
   bool append_input;

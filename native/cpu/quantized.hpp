@@ -104,7 +104,8 @@ void quantized_matmul(const Panels& panels, const Product& product) {
     for_inputs(product.rows[r], panels.input_scale, depth, [&](size_t k, Vec x) {
       const Ints rounded = Ints(multiply_add(x, inverse, splat(kRound)));
       // GCC would go from 32 bits straight to 8 one lane at a time.
- const Levels narrow = __builtin_convertvector(__builtin_convertvector(rounded, Shorts), Levels);
+      const Levels narrow =
+          __builtin_convertvector(__builtin_convertvector(rounded, Shorts), Levels);
       __builtin_memcpy(reinterpret_cast<Level*>(room + 1) + k, &narrow, sizeof narrow);
     });
   }

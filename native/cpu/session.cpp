@@ -26,7 +26,10 @@ void Session::plan(size_t all_tokens, size_t teams) {
   const auto longer = [](const Sequence* a, const Sequence* b) { return a->length > b->length; };
   if (!std::ranges::is_sorted(order_, longer)) std::ranges::sort(order_, longer);
 
-  const size_t rows = order_.size(), most_tokens = std::min(kBlockTokens, all_tokens / teams + 1);
+  // A lone layer that keeps no states needs no limit, so its long rows can share a weight fetch.
+  const bool keeps_states = !network_.writes_output(0) || network_.layers[0].sum;
+  const size_t parts = std::max(teams, keeps_states ? all_tokens / kBlockTokens + 1 : 1);
+  const size_t rows = order_.size(), most_tokens = all_tokens / parts + 1;
   blocks_.clear();
   blocks_.reserve(rows);
   for (size_t end = 0; end < rows;) {

@@ -109,7 +109,9 @@ inline Lane fold(auto vector, auto combine) {
     return combine(vector[0], vector[1]);
   } else {
     typedef Lane Half __attribute__((vector_size(sizeof(Lane) * Count / 2)));
-    struct Halves { Half low, high; };
+    struct Halves {
+      Half low, high;
+    };
     const auto [low, high] = __builtin_bit_cast(Halves, vector);
     return fold<Lane, Count / 2>(combine(low, high), combine);
   }
