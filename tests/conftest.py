@@ -184,9 +184,12 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
+def _private_cache(tmp_path_factory, pytestconfig):
+    # Time on a GPU is short, so the processes of its check compile each kernel and plan once.
+    shared = pytestconfig.getoption("gpu")
+    folder = store.path_for("GPU cache") if shared else tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(folder))
         yield
 
 

@@ -33,7 +33,7 @@ LAYOUTS = {
 DISTINCT_ROWS = 32  # A batch repeats these, since the reference equations are slow.
 
 
-@pytest.fixture(params=slow_except(LAYOUTS, "lstm-260-fp32", "lstm-580-fp16"))
+@pytest.fixture(scope="module", params=slow_except(LAYOUTS, "lstm-260-fp32", "lstm-580-fp16"))
 def layer(request, real_gpu, exported):
     """Gives a module, its model on `cuda`, and whether that is in fp16."""
     cell, units, precision = request.param.split("-")

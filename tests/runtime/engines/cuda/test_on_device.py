@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import rnnx
 from rnnx.benchmarks import benchmark
@@ -76,5 +77,6 @@ def test_run_padded_makes_no_stream_and_allocates_nothing_once_it_is_warm(
 
 
 def test_the_benchmark_times_it_on_the_device_too(real_gpu, bundle):
-    report = benchmark(bundle("bigru-tagger-ids"), "cuda", batch_sizes=[256], seconds=0)
+    report = benchmark(bundle("bigru-tagger-ids"), "cuda", batch_sizes=[16], seconds=0)
     assert report["results"][0]["device_p50_ms"] is not None
+    assert not (torch.cuda.is_available() and report["absent_peers"])  # Every method of cuDNN ran.

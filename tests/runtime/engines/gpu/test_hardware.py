@@ -34,7 +34,7 @@ def test_pytorchs_tensors_go_in_and_come_out_on_the_device(kind, real_gpu, bundl
 def test_closing_gives_the_memory_back(real_gpu, exported):
     """It reads the whole GPU's free memory, so no other process may be using that GPU."""
     torch.manual_seed(0)
-    path = exported("large table", AttBiLSTM(2, 2, 100, 1, 0.5, vocab_size=10_000), max_length=4)
+    path = exported("large table", AttBiLSTM(2, 2, 100, 1, 0.5, vocab_size=4000), max_length=4)
     gpu, free = find_gpu(0), []
     with gpu.opened():
         for _ in range(5):
