@@ -19,8 +19,7 @@ from rnnx.benchmarks.timing import as_candidate, latencies, mean_ms, speedup, wa
 from rnnx.benchmarks.workload import Workload, from_file, random_rows
 from rnnx.runtime.bundle.manifest import Manifest
 from rnnx.runtime.bundle.reader import GRAPH, KERNEL_GRAPH, Bundle, read_bundle
-from rnnx.runtime.doctor import describe_machine
-from rnnx.runtime.doctor import processor as processor
+from rnnx.runtime.doctor import describe_machine, processor
 from rnnx.runtime.engines.base import Options
 from rnnx.runtime.errors import EngineError, InputError, Unavailable, first_line
 from rnnx.runtime.inputs.ragged import Array

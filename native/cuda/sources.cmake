@@ -12,4 +12,3 @@ static constexpr rnnx::cuda::Source kAll[] = {@entries@};
 constinit const std::span<const rnnx::cuda::Source> rnnx::cuda::kSources = kAll;
 ]])
 target_sources(rnnx PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/kernel_sources.cpp")
-rnnx_group(cuda cuda/schedule.cpp)
