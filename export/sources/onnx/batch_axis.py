@@ -64,13 +64,16 @@ class Batching:
             }
 
     def joined(self, results: list[Feed], rows: int) -> Feed:
-        """Joins the outputs of `calls`, or raises `InputRejected` if their shapes differ."""
+        """Joins the outputs of `calls`. Those that are cut to a row's length get zeros after it."""
         outputs, results = {}, [self.batched(each) for each in results]
         for name in results[0]:
             parts, axis = [each[name] for each in results], self.axis(name)
-            shapes = {part.shape for part in parts}
-            if len(shapes) > 1 or parts[0].shape[axis : axis + 1] != (self.rows,):
-                raise InputRejected(f"it gives {name} the shapes {sorted(map(list, shapes))}")
+            for part in parts:
+                if part.ndim != parts[0].ndim or part.shape[axis : axis + 1] != (self.rows,):
+                    raise InputRejected(f"it gives {name} the shape {list(part.shape)}")
+            if len(shapes := {part.shape for part in parts}) > 1:
+                widest = np.max(list(shapes), axis=0)
+                parts = [np.pad(part, [(0, n) for n in widest - part.shape]) for part in parts]
             outputs[name] = np.concatenate(parts, axis).take(np.arange(rows), axis)
         return outputs
 
@@ -109,25 +112,30 @@ class BatchFinder:
     def find(self) -> tuple[Batching, Feed]:
         """Returns the batching, and the example as one call of it."""
         choices, call = self._choices(), self._call
-        for axes, rows in choices:
+        for axes, rows in (choice for choice in choices if len(choice[0]) == len(call)):
             if (outputs := self._joined_axes(axes, rows)) is not None:
                 return Batching(axes | outputs, rows, joins=True), call
         for axes, rows in (choice for choice in choices if choice[1] > 1):
             if self._takes_one_row(axes):
                 return self._as_one_row(resized(call, axes.items(), 1), axes)
-            if (outputs := self._repeated_axes(axes, rows)) is not None:
+            if len(axes) == len(call) and (outputs := self._repeated_axes(axes, rows)):
                 return Batching(axes | outputs, rows, joins=False), call
         return self._as_one_row(call, {})
 
     def _choices(self) -> list[tuple[dict[str, int], int]]:
-        """Returns ways to pick an axis of one size in every input, the likeliest first."""
+        """Returns ways to pick an axis of one size in each input, the likeliest first.
+
+        Some inputs may lack an axis of that size, if the axes of the others are dynamic.
+        """
         found = []
         for rows in {size for values in self._call.values() for size in values.shape}:
-            own = [self._candidates(name, rows) for name in self._call]
-            for choice in itertools.islice(itertools.product(*own), _MOST_CHOICES):
-                found.append((sum(cost for cost, _ in choice), rows, [axis for _, axis in choice]))
-        best = sorted(found)[:_MOST_TRIALS]
-        return [(dict(zip(self._call, axes, strict=True)), rows) for _, rows, axes in best]
+            own = {name: each for name in self._call if (each := self._candidates(name, rows))}
+            lacking = len(self._call) - len(own)
+            for choice in itertools.islice(itertools.product(*own.values()), _MOST_CHOICES):
+                axes = [(name, axis) for name, (_, axis) in zip(own, choice, strict=True)]
+                if axes and not (lacking and any(self._shapes[name][i] for name, i in axes)):
+                    found.append((lacking, sum(cost for cost, _ in choice), rows, axes))
+        return [(dict(axes), rows) for *_, rows, axes in sorted(found)[:_MOST_TRIALS]]
 
     def _candidates(self, name: str, rows: int) -> list[tuple[int, int]]:
         """Returns the input's axes of this size, each after a number that grows with its doubt."""

@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from rnnx.export.graph.build import quiet
 from rnnx.export.graph.emitter import OLDEST_OPSET, Emitter
 from rnnx.export.graph.layer import layers_in
 from rnnx.runtime.errors import InputError, first_line
@@ -43,14 +44,20 @@ def read_model(path: Path) -> ir.Model:
             raise ValueError("it lacks inputs, outputs or an opset")
         if proto.graph.sparse_initializer:  # onnx_ir would drop them.
             raise InputError(f"{path} has sparse initializers; store them as dense ones")
-        return _tidied(ir.from_proto(proto))
+        with quiet():
+            model = _tidied(ir.from_proto(proto))
+        ir.to_proto(model.clone())  # This fails on an undefined value, or a bad name or type.
+        return model
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from error
     except Exception as error:  # The parser's and the passes' errors share no narrower base.
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
         raise InputError(
-            f"{path} is not a whole, valid ONNX model ({first_line(error)}); export it again"
+            f"{path} is not a whole, valid ONNX model ({first_line(cause)}); export it again"
         ) from error
 
 

@@ -25,7 +25,14 @@ from rnnx.export.sources.base import InputAxis, InputRejected, SourceModel
 from rnnx.export.sources.onnx import examples, reading
 from rnnx.export.sources.onnx.batch_axis import BatchFinder
 from rnnx.export.sources.onnx.folding import Shapes, folded, name_squeezed_axes, with_input_shapes
-from rnnx.export.sources.onnx.session import TOLERANCE, LayerSession, Session, agree, resized
+from rnnx.export.sources.onnx.session import (
+    TOLERANCE,
+    LayerSession,
+    Session,
+    agree,
+    resized,
+    varied,
+)
 from rnnx.export.sources.onnx.time_axis import TimeFinder
 from rnnx.export.sources.onnx.vectorizing import NotVectorizable, vectorized
 from rnnx.runtime.bundle.manifest import Manifest
@@ -45,7 +52,7 @@ class OnnxSource(SourceModel):
         try:
             self._exact = Session(self._original)
             call = examples.accepted_call(self._exact, self._original.graph, self._shapes, given)
-            self._check_repeatable(call)
+            self._check_outputs(call)
             self._simple = folded(self._original)
             self._layers = LayerSession(self._simple)
         except EngineError as error:
@@ -141,13 +148,24 @@ class OnnxSource(SourceModel):
         )
         return given
 
-    def _check_repeatable(self, call: Feed) -> None:
+    def _check_outputs(self, call: Feed) -> None:
+        """Refuses outputs that are random, or whose sizes depend on the values of the data."""
         first, second = self._exact.run(call), self._exact.run(call)
         if unstable := [name for name in first if not agree(first[name], second[name])]:
             raise InputError(
                 f"the file gives another {unstable[0]} on each run, so parity cannot be checked; "
                 "export it again in eval mode, with any noise as an input"
             )
+        # Lengths, masks and padding ids may well decide a size, so they stay as they are.
+        kept = {n: v for n, v in call.items() if v.dtype.kind != "f" or v.squeeze().ndim < 2}
+        for seed in range(3):
+            outputs = self._exact.attempt(varied(self._exact, call, seed) | kept) or first
+            if uneven := [name for name in first if outputs[name].shape != first[name].shape]:
+                raise InputError(
+                    f"the size of the output {uneven[0]} depends on the input's values, and a "
+                    "bundle's sizes follow from its lengths alone; cut the graph before that step "
+                    "with onnx.utils.extract_model, and do the step after the call"
+                )
 
     def _find_batch(self, call: Feed, axes: Mapping[str, str]) -> Feed:
         words = {

@@ -112,6 +112,12 @@ KINDS = {
         steps(1, 9, 5),
         {"flat": [-1, 6]},
     ),
+    "an input with no batch axis, beside a dynamic batch": Kind(
+        "(float[b, time, 5] x, float[6] gain) => (float[b, 6] z)",
+        f"{LAST_STATE}  z = Mul(y, gain)",
+        "x [batch, time, 5], gain [batch, 6], z [batch, 6]",
+        lambda seed: {"x": noise(1, 9, 5, seed=seed), "gain": noise(6, seed=seed)},
+    ),
     "a Squeeze of every axis": Kind(
         "(float[b, time, 5] x) => (float[b, 6] y)",
         f"{TIME_MAJOR}  s, h = GRU<hidden_size=6>(t, W, R)  y = Squeeze(h)",
@@ -234,6 +240,21 @@ def test_a_batch_that_fails_only_in_the_gate_falls_back_to_one_row(tmp_path):
     assert_calls_match(model, manifest, plain_session(file), calls)
 
 
+@pytest.mark.slow
+def test_an_output_that_is_cut_to_its_rows_length_keeps_that_length(tmp_path):
+    body = (
+        f"{TIME_MAJOR}  cut = Slice(t, zero, lengths)  s = GRU<hidden_size=6>(cut, W, R)"
+        "  y = Squeeze(s, one)"
+    )
+    signature = "(float[1, time, 5] x, int64[1] lengths) => (float[steps, 1, 6] y)"
+    file = graph_of(signature, body, **CONSTANTS)
+    model, _ = exported(file, tmp_path)
+    rows = [noise(length, 5) for length in (4, 9, 1)]
+    for row, got in zip(rows, model.run(rows)["y"], strict=True):
+        wanted = plain_session(file)({"x": row[None], "lengths": np.array([len(row)])})["y"]
+        np.testing.assert_allclose(got, wanted[:, 0], atol=1e-5)
+
+
 def scaled(rate="int64 rate"):
     body = f"f = Cast<to=1>(rate)  r = Div(x, f)  {LAST_STATE.replace('(x)', '(r)')}"
     return graph_of(f"(float[b, time, 5] x, {rate}) => (float[b, 6] y)", body, **CONSTANTS)
@@ -291,6 +312,14 @@ def test_a_bad_example_is_refused_with_its_fault(example, cause, tmp_path):
         ),
         ("(float[b, 5] x) => (float[] y)", "y = RandomNormalLike(x)", {}, "another y on each run"),
         ("(float[b, 5] x) => (float[] y)", "y = Unheard(x)", {}, "cannot load the graph"),
+        ("(float[b, 5] x) => (float[] y)", "y = Neg(lost)", {}, "not a whole, valid ONNX model"),
+        (
+            "(float[1, t, 5] x) => (float[] y)",
+            f"{TIME_MAJOR}  s = GRU<hidden_size=6>(t, W, R)  r = Relu(s)  n = NonZero(r)"
+            "  y = Cast<to=1>(n)",
+            {},
+            "size of the output y depends on the input's values",
+        ),
         ("(float x) => (float y)", "y = Neg(x)", {"example": 1}, "so it takes no rows"),
         ("(float[b, t, 5] x) => (float[] y)", LAST_STATE, {"state": {"h": "y"}}, "takes x and"),
     ],
