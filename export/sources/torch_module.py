@@ -6,6 +6,7 @@ the parity reference. Both run under a function mode that keeps every tensor in 
 
 import contextlib
 import copy
+import functools
 import inspect
 import logging
 import warnings
@@ -72,6 +73,7 @@ def _is_quantized(layer: nn.Module) -> bool:
 
 class ModuleSource(SourceModel):
     tolerance = 1e-9
+    _manifest: Manifest | None = None  # This is what `graphs` was given.
     _trace: Trace  # This made the graph that `graphs` last yielded.
 
     def __init__(
@@ -150,7 +152,7 @@ class ModuleSource(SourceModel):
 
     def graphs(self, manifest: Manifest, probe: Probe) -> Iterator[ir.Model]:
         """Traces the module on a batch, and if that cannot be done, on one row."""
-        failure = None
+        failure, self._manifest = None, manifest
         if not self._one_row:
             try:
                 yield from self._traces(self._forward, manifest, probe)
@@ -248,9 +250,11 @@ class ModuleSource(SourceModel):
     def _forward(
         self, module: nn.Module, tensors: Mapping[str, Any], value_of: Callable[[InputSlot], Any]
     ) -> dict[str, Tensor]:
-        tracing = torch.compiler.is_exporting()
-        known = KnownValues(module, self._float64) if tracing else contextlib.nullcontext()
-        with self._kept.given(module, tensors, value_of), known:
+        known = None
+        if torch.compiler.is_exporting():
+            known = KnownValues(module, self._float64, None if self._one_row else self._manifest)
+            value_of = functools.partial(known.noting, value_of)
+        with self._kept.given(module, tensors, value_of), known or contextlib.nullcontext():
             results = self._arguments.results(self._arguments.call(module, tensors, value_of))
             results |= self._kept.following(module)
         for output, axes in self._unflattened.items():

@@ -181,6 +181,23 @@ def test_a_module_may_read_the_values_of_its_weights_and_constants(export):
     assert_close(model.run([x.numpy()])["output"], results(module, (x[:, None],))[0])
 
 
+def allows_empty_rows(m, x, lengths):
+    if lengths.min() == 0:
+        return None
+    rows = (lengths > 0).sum().item()
+    return m.gru(rnn.pack_padded_sequence(x[:, :rows], lengths, enforce_sorted=False))[1][0]
+
+
+@slow
+def test_a_test_of_the_lengths_that_no_valid_row_fails_is_left_out(export):
+    module, example = Parts(allows_empty_rows), (torch.randn(7, 3, 5), torch.tensor([7, 2, 4]))
+    model, manifest = export(module, example)
+    assert manifest.limits.max_batch == 8
+    rows = list(map(features, LENGTHS))
+    (wanted,) = results(module, (rnn.pad_sequence(rows), torch.tensor(LENGTHS)))
+    assert_close(model.run([x.numpy() for x in rows])["output"], wanted)
+
+
 @slow
 def test_an_output_with_two_time_axes_is_left_out_with_a_warning(export, caplog):
     module = Parts(lambda m, x: (torch.einsum("sbf,tbf->bst", x, x), m.gru(x)[1][0]))
