@@ -231,6 +231,7 @@ class AxisFinder:
                 self._failure,
             )
         chosen.sort(key=lambda group: list(self._example).index(group[0][0]))
+        chosen = self._without_caches(chosen) if len(chosen) > 1 else chosen
         # A mask that is only summed need not grow with its sequence, so it is matched by size.
         for name, index in masks:
             if any(name in dict(group) for group in chosen):
@@ -240,6 +241,29 @@ class AxisFinder:
                 unmasked = [g for g in fitting if not dict(g).keys() & self._ranges.maybe_masks]
                 (unmasked or fitting)[0].append((name, index))
         return chosen
+
+    def _without_caches(self, groups: list[list[InputAxis]]) -> list[list[InputAxis]]:
+        """Drops each group that is a cache of earlier steps, which the model joins to a sequence.
+
+        The model returns such a cache anew, or an output is as long as the two together.
+        """
+        usual = self._source.run(self._example)
+        grown: list[set[tuple[str, int]]] = []  # For each group, the output axes that follow it.
+        for group in groups:
+            feeds = (feed for both in (True, False) for feed in self._scaled(tuple(group), 2, both))
+            feed = next(filter(self._source.accepts, feeds), self._example)
+            shapes = {name: values.shape for name, values in self._source.run(feed).items()}
+            pairs = {n: zip(v.shape, shapes.get(n, ()), strict=False) for n, v in usual.items()}
+            grown.append({(n, i) for n in pairs for i, (a, b) in enumerate(pairs[n]) if a != b})
+        following = {name for axes in grown for name, _ in axes}
+        fixed = {values.shape for name, values in usual.items() if name not in following}
+        floats = [(i, self._example[group[0][0]]) for i, group in enumerate(groups)]
+        caches = {i for i, v in floats if v.shape in fixed and v.dtype.kind == "f" and v.ndim > 2}
+        kept: list[int] = []
+        for index in sorted(range(len(groups)), key=lambda index: index in caches):
+            if not kept or not (index in caches or any(grown[index] & grown[k] for k in kept)):
+                kept.append(index)
+        return [groups[index] for index in sorted(kept)]
 
     def _is_indexed(self, group: tuple[InputAxis, ...]) -> bool:
         """Returns whether the model needs all of these axes and ignores any more, as of layers."""

@@ -55,8 +55,9 @@ def with_padding_behaviour(
     _log.log(
         logging.DEBUG if source.batch_obstacle else logging.WARNING,
         "this model does not ignore padding: a row's result changes when it is padded. %sThe "
-        "runtime will batch only rows of equal length, which is slower. If the model was trained "
-        "on rows padded to a fixed length, export it with --pad-to",
+        "runtime still gives each row the answer that it has alone, but some engines then batch "
+        "only rows of equal length, which is slower. If the model was trained on rows padded to a "
+        "fixed length, export it with --pad-to",
         where,
     )
     outputs = _output_padding(source, draft, ragged)

@@ -56,7 +56,8 @@ def private_copy(module: nn.Module) -> Any:
     memo = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
     try:
         module = copy.deepcopy(module, memo)
-        module.to("cpu", torch.float32).eval()
+        module.to("cpu", torch.float32)  # A module's override may return nothing.
+        module.eval()
     except Exception as error:  # A module may hold anything.
         raise InputError(
             f"the module cannot be copied ({first_line(error)}); "
@@ -87,8 +88,8 @@ class ModuleSource(SourceModel):
         """Takes over `module`, which must come from `private_copy`."""
         self.name, self.origin = type(module).__name__, origin
         self._method = method
-        self._float32 = module.requires_grad_(False)
-        self._float64 = private_copy(module).double()
+        self._float32, self._float64 = module.requires_grad_(False), private_copy(module)
+        self._float64.double()
         embeddings = [part for part in module.modules() if isinstance(part, nn.Embedding)]
         self.pad_ids = [e.padding_idx for e in embeddings if e.padding_idx is not None]
         self._unflattened: dict[str, list[InputAxis]] = {}  # The input axes that split each output.

@@ -8,6 +8,9 @@ from torch.nn.utils import rnn
 
 import rnnx
 from rnnx.export import export_model
+from rnnx.export.signature.input_roles import find_inputs
+from rnnx.export.signature.value_ranges import ValueRanges
+from rnnx.export.sources.torch_module import ModuleSource, private_copy
 from rnnx.runtime.bundle.reader import read_bundle
 
 from support.comparing import assert_close, results
@@ -179,6 +182,34 @@ def test_a_module_may_read_the_values_of_its_weights_and_constants(export):
     model, _ = export(module := Parts(reads_constants), torch.randn(7, 3, 5))
     x = features(9)
     assert_close(model.run([x.numpy()])["output"], results(module, (x[:, None],))[0])
+
+
+def joins_a_cache(m, cache, x):
+    joined = torch.cat([cache, x])
+    return m.gru(joined[2:] - joined[:-2])[0], joined[-2:]
+
+
+def test_a_cache_of_earlier_steps_is_a_state_and_no_second_sequence():
+    example = torch.randn(2, 3, 5), torch.randn(7, 3, 5)
+    source = ModuleSource(private_copy(Parts(joins_a_cache)), "", example)
+    inputs = find_inputs(source, ValueRanges(source, None), {}, None)
+    assert [spec.shape for spec in inputs] == [[2, "batch", 5], ["time", "batch", 5]]
+
+
+def test_an_axis_of_layers_that_is_only_indexed_is_not_time():
+    module = Parts(lambda m, x, h: m.head(x + h[0] * h[1]))
+    source = ModuleSource(private_copy(module), "", (torch.randn(3, 6), torch.randn(2, 3, 6)))
+    inputs = find_inputs(source, ValueRanges(source, None), {}, None)
+    assert [spec.role for spec in inputs] == ["row", "state"]
+
+
+def test_an_output_whose_shape_depends_on_values_is_refused_for_that(export):
+    def cut(m, x, share):
+        return m.gru(x[: int(share.max() * len(x))])[0]
+
+    example = torch.randn(50, 3, 5), torch.tensor([0.3, 0.9, 0.6])
+    with pytest.raises(rnnx.InputError, match=r"depends on the inputs' values.*as fractions"):
+        export(Parts(cut), example, axes={"x": "time,batch", "other": "batch"})
 
 
 def allows_empty_rows(m, x, lengths):
