@@ -41,6 +41,7 @@ class UserModelExport:
     graph: ir.Model  # `run` leaves the traced fp32 graph here.
 
     def __init__(self, source: SourceModel, options: ExportOptions) -> None:
+        self.states = source.known_states = {**source.known_states, **options.state}
         if (axes := with_batch_axis(options.axes)) is not None:
             source.take_rows_singly("", unbatched=True)
             options = replace(options, axes=axes)
@@ -52,7 +53,6 @@ class UserModelExport:
             source.take_rows_singly(_ONE_ROW_ONLY)
             self._discover(source, options)
 
-        self.states = {**source.known_states, **options.state}
 
     def _discover(self, source: SourceModel, options: ExportOptions) -> None:
         pad_to, pad_id = options.pad_to, options.pad_id
@@ -72,13 +72,15 @@ class UserModelExport:
             spec.pad_value == pad_id for spec in inputs if spec.vocabulary
         ):
             raise InputError(f"pad_id {pad_id} is in no input's vocabulary; correct it")
+        several = time if pad_to else {axis: max(n, 2) for axis, n in time.items()}
+        source.follow_values(full(3, several), options.limits, bool(pad_to))
         try:
             outputs = find_outputs(source, full, time, frozen=bool(pad_to))
         except RowsNotSeparate:
             raise
         except InputError:
             # If tracing fails too, its error is better, because it names a line of the source.
-            source.check_traceable(full(3, time), bool(pad_to))
+            source.check_traceable(full(3, time), options.limits, bool(pad_to))
             raise
         if echoed := [spec.name for spec in outputs if spec.name in source.example]:
             raise InputError(

@@ -196,6 +196,7 @@ class AxisFinder:
     def _find_time(self, batch: Mapping[str, int]) -> list[list[InputAxis]]:
         """Returns a group of input axes for each time axis, in the order of the inputs."""
         candidates = [a for n in self._example for a in self._candidate_axes(n) if a[1] != batch[n]]
+        candidates = [axis for axis in candidates if axis[0] not in self._source.known_states]
         masks = [axis for axis in candidates if axis[0] in self._ranges.maybe_masks]
         self._failure = ""
         # An example that cannot grow may be as long as the model allows.

@@ -22,6 +22,7 @@ from torch.nn.utils import rnn
 
 from rnnx.export.parity.probes import Feed
 from rnnx.export.sources.row_lists import RowListOps, as_rows, unpadded
+from rnnx.export.tracing.control_flow.results import as_result, is_numbers
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.inputs.ragged import Array
 
@@ -202,9 +203,7 @@ class Arguments:
 
     def results(self, returned: Any) -> dict[str, Tensor]:
         """Flattens what `forward` returned into named tensors. Packed ones become batch-first."""
-        leaves = {
-            p: leaf for p, leaf in _leaves(returned, (), _is_python_number) if leaf is not None
-        }
+        leaves = {p: leaf for p, leaf in _leaves(returned, (), is_numbers) if leaf is not None}
         if not leaves:
             raise InputError("the module returns no tensor; make `forward` return its results")
         paths = [p if p and isinstance(p[0], str) else ("output", *p) for p in leaves]
@@ -212,11 +211,7 @@ class Arguments:
         for name, leaf in zip(_names(paths, self.example), leaves.values(), strict=True):
             if isinstance(leaf, rnn.PackedSequence):
                 leaf, _ = rnn.pad_packed_sequence(leaf, batch_first=True)
-            if _is_python_number(leaf) and not torch.compiler.is_exporting():
-                # Allow it outside a trace: the trace will refuse it, and name the line at fault.
-                with contextlib.suppress(ValueError, TypeError):
-                    results[name] = torch.tensor(leaf)
-                continue
+            leaf = as_result(leaf) if is_numbers(leaf) else leaf
             if not isinstance(leaf, Tensor):
                 raise InputError(
                     f"the module's result {name} is a Python {type(leaf).__name__}, and a graph "
@@ -276,13 +271,6 @@ def _is_array(value: Any) -> bool:
     if type(value) in (list, tuple):
         return bool(value) and all(type(v) is int or isinstance(v, np.integer) for v in value)
     return isinstance(value, Tensor | np.ndarray)
-
-
-def _is_python_number(value: Any) -> bool:
-    """Returns whether a value is a number, a NumPy array or a nested list of them."""
-    if isinstance(value, list):
-        return bool(value) and all(map(_is_python_number, value))
-    return isinstance(value, int | float | np.ndarray | np.number)
 
 
 def _children(value: Any) -> list[tuple[str | int, Any]]:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from rnnx.export.parity.probes import Feed, Probe
 from rnnx.export.samples import named_arguments
-from rnnx.runtime.bundle.manifest import Manifest
+from rnnx.runtime.bundle.manifest import Limits, Manifest
 from rnnx.runtime.errors import InputError
 
 InputAxis = tuple[str, int]  # An input's name, and the index of one of its axes.
@@ -94,7 +94,11 @@ class SourceModel(abc.ABC):
         """Makes `run` call the model on a row at a time, and gives the example a batch axis."""
         raise InputError("name a batch axis in the axes of each input")
 
-    def check_traceable(self, probe: Probe, frozen_time: bool) -> None:
+    def follow_values(self, probe: Probe, limits: Limits, frozen_time: bool) -> None:
+        """Makes `run` take each row alone, if a value of the whole batch steers the model."""
+        return
+
+    def check_traceable(self, probe: Probe, limits: Limits, frozen_time: bool) -> None:
         """Raises `InputError` if a line of the model's code keeps the graph from being dynamic."""
         return
 

@@ -63,7 +63,7 @@ class OneRow:
 
             results = forward(module, {n: self._row(n, t, 0) for n, t in tensors.items()}, row_of)
             for spec in outputs:  # A squeeze may have removed the axis too.
-                if results[spec.name].ndim < len(spec.shape):
+                if spec.name in results and results[spec.name].ndim < len(spec.shape):
                     results[spec.name] = results[spec.name].unsqueeze(spec.batch_axis)
             return results
 

@@ -27,12 +27,14 @@ from rnnx.export.sources.base import InputAxis, InputRejected, SourceModel
 from rnnx.export.sources.kept_state import Attributes, KeptState, attributes, differing
 from rnnx.export.sources.known_values import KnownValues
 from rnnx.export.sources.one_row import OneRow, unit_axis
+from rnnx.export.sources.rows_alone import RowsAlone
 from rnnx.export.sources.run_mode import RunMode
+from rnnx.export.sources.torchscript import translations
 from rnnx.export.sources.tracebacks import call_user_code, describe_error
 from rnnx.export.sources.user_code import unwrapped
-from rnnx.export.tracing.input_checks import InputChecks, find_input_checks
+from rnnx.export.tracing.control_flow.observation import Observation, observe
 from rnnx.export.tracing.trace import Forward, Trace
-from rnnx.runtime.bundle.manifest import Manifest
+from rnnx.runtime.bundle.manifest import Limits, Manifest
 from rnnx.runtime.errors import InputError, first_line
 
 _log = logging.getLogger("rnnx")
@@ -44,8 +46,6 @@ _EXAMPLE_ROWS, _EXAMPLE_STEPS = 3, (7, 29, 211, 512, 2003, 16000)
 def private_copy(module: nn.Module) -> Any:
     """Returns a deep copy of the module on the CPU, in float32 and in eval mode."""
     module = unwrapped(module)
-    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        raise InputError("the module holds TorchScript; export the module that it was made from")
     if any(map(_is_quantized, module.modules())):
         raise InputError(
             "the module is quantized, and PyTorch's quantized layers cannot be exported; export "
@@ -55,7 +55,7 @@ def private_copy(module: nn.Module) -> Any:
     held = [leaf for part in module.modules() for leaf in tree_leaves(vars(part))]
     memo = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
     try:
-        module = copy.deepcopy(module, memo)
+        module = copy.deepcopy(module, {**memo, **translations(module)})
         module.to("cpu", torch.float32)  # A module's override may return nothing.
         module.eval()
     except Exception as error:  # A module may hold anything.
@@ -76,6 +76,7 @@ class ModuleSource(SourceModel):
     tolerance = 1e-9
     _manifest: Manifest | None = None  # This is what `graphs` was given.
     _trace: Trace  # This made the graph that `graphs` last yielded.
+    _alone: RowsAlone | None = None
 
     def __init__(
         self,
@@ -163,14 +164,27 @@ class ModuleSource(SourceModel):
             except InputError as error:
                 failure, self.batch_obstacle = error, str(error).partition("\n")[0]
         rows = self._one_row or OneRow({spec.name: spec.batch_axis for spec in manifest.inputs})
+        manifest = replace(manifest, limits=replace(manifest.limits, max_batch=1))
         try:
             yield from self._traces(rows.traced(self._forward, manifest.outputs), manifest, probe)
         except InputError as error:
             raise failure or error from error.__cause__
 
-    def check_traceable(self, probe: Probe, frozen_time: bool) -> None:
+    def follow_values(self, probe: Probe, limits: Limits, frozen_time: bool) -> None:
+        self._alone = None
+        if (seen := self._observed(probe)).follows_values:
+
+            def trace(forward: Forward, limits: Limits) -> Trace:
+                return Trace(self._float32, forward, probe, seen, frozen_time, limits=limits)
+
+            arguments = self._forward, self.run, self._one_row, probe, limits
+            self._alone = RowsAlone.if_needed(trace, *arguments)
+
+    def check_traceable(self, probe: Probe, limits: Limits, frozen_time: bool) -> None:
         forward = self._one_row.traced(self._forward, []) if self._one_row else self._forward
-        Trace(self._float32, forward, probe, self._input_checks(probe), frozen_time).graph()
+        limits = replace(limits, max_batch=1) if self._one_row else limits
+        seen = self._observed(probe)
+        Trace(self._float32, forward, probe, seen, frozen_time, limits=limits).graph()
 
     def frozen_axis_message(self, axis: str, name: str, failure: str) -> str:
         cause = f"at another size the module fails with {failure}"
@@ -233,15 +247,15 @@ class ModuleSource(SourceModel):
 
     def _traces(self, forward: Forward, manifest: Manifest, probe: Probe) -> Iterator[ir.Model]:
         frozen = bool(manifest.padding.pad_to)
-        arguments = self._float32, forward, probe, self._input_checks(probe), frozen
+        arguments = self._float32, forward, probe, self._observed(probe), frozen
         for trim in (False, True):
-            self._trace = Trace(*arguments, manifest.outputs, trim)
+            self._trace = Trace(*arguments, manifest.outputs, trim, manifest.limits)
             yield self._trace.graph()
             if not self._trace.rnn_patches.trim_matters:
                 return
 
-    def _input_checks(self, probe: Probe) -> InputChecks:
-        return find_input_checks(lambda: self.run(probe.feed, exact=False))
+    def _observed(self, probe: Probe) -> Observation:
+        return observe(lambda: self.run(probe.feed, exact=False))
 
     def _record_layers(self, probe: Probe) -> layer_diff.Record:
         with layer_diff.recorded(self._float64) as record:
@@ -263,8 +277,8 @@ class ModuleSource(SourceModel):
         return {name: result for name, result in results.items() if name not in self._left_out}
 
     def _run(self, feed: Feed, mode: RunMode) -> Feed:
-        if self._one_row:
-            return self._one_row.run(lambda row: self._call(row, mode), feed)
+        if rows := self._alone or self._one_row:
+            return rows.run(lambda row: self._call(row, mode), feed)
         return self._call(feed, mode)
 
     def _call(self, feed: Feed, mode: RunMode) -> Feed:

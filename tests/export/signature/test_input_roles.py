@@ -9,9 +9,10 @@ from torch.nn.utils.rnn import pad_packed_sequence
 
 import rnnx
 from rnnx.export import export_model
+from rnnx.export.options import ExportOptions
 from rnnx.export.signature.input_roles import find_inputs
 from rnnx.export.signature.value_ranges import ValueRanges
-from rnnx.export.sources.onnx_file import OnnxSource
+from rnnx.export.sources.onnx.source import OnnxSource
 from rnnx.export.sources.torch_module import ModuleSource, private_copy
 
 from support.comparing import assert_padded_matches
@@ -103,7 +104,7 @@ def onnx_roles(function, name, values, path):
     axes = {"x": {0: "b", 1: "t"}, name: dict(enumerate("bt"[: values.ndim]))}
     options = {"dynamo": False, "input_names": list(axes), "dynamic_axes": axes}
     torch.onnx.export(Model(function), (torch.randn(3, 7, 5), values), path, **options)
-    return roles(OnnxSource(path))
+    return roles(OnnxSource(path, None, ExportOptions.checked("fp32", None, 8, None, None, None)))
 
 
 CERTAIN = {

@@ -51,14 +51,6 @@ def test_a_case_exports(name, tmp_path):
         assert_rows_match(model, path, module, example, [3, 17, least, 8, 3])
 
 
-@pytest.mark.parametrize(("name", "line"), [("cell_loop", 17), ("bilstm_crf", 18)])
-def test_a_case_with_a_loop_is_refused_at_its_line(name, line, tmp_path):
-    case = runpy.run_path(shared(f"{name}.py", "cases"))
-    with pytest.raises(rnnx.InputError, match=rf"(?s){name}.py:{line} \(`for step.*import scan"):
-        export_model(case["make"](), tmp_path / "m.rnnx", example=case["example"](3, 7))
-    assert not list(tmp_path.iterdir())
-
-
 def test_a_prefixs_length_is_asked_about_and_is_then_a_plain_value(tmp_path):
     case = runpy.run_path(shared("prefix_len.py", "cases"))
     module, options = case["make"](), {"example": case["example"], "max_length": 50}
