@@ -41,10 +41,11 @@ def with_input_shapes(model: ir.Model, shapes: Shapes) -> ir.Model:
     return model
 
 
-def folded(model: ir.Model) -> ir.Model:
+def folded(model: ir.Model, feed: Feed) -> ir.Model:
     """Returns a copy with all that its constants and input shapes decide worked out.
 
-    The copy has the shapes that were inferred on the way.
+    The copy has the shapes that were inferred on the way. If it does not run on `feed`, which the
+    model accepts, the result is a plain copy.
     """
     result, limit = model.clone(), FOLDED_ELEMENTS
     try:
@@ -64,6 +65,7 @@ def folded(model: ir.Model) -> ir.Model:
                 ).modified:
                     break
             common.NameFixPass()(result)
+        Session(result).run(feed)
     except Exception as error:  # These libraries reject some graphs that ONNX Runtime runs.
         _log.info("the graph stays as it is, since it cannot be simplified: %s", first_line(error))
         return model.clone()

@@ -51,12 +51,12 @@ class OnnxSource(SourceModel):
         given = self._read(path, example, options)
         try:
             self._exact = Session(self._original)
-            call = examples.accepted_call(self._exact, self._original.graph, self._shapes, given)
-            self._check_outputs(call)
-            self._simple = folded(self._original)
-            self._layers = LayerSession(self._simple)
         except EngineError as error:
             raise InputError(f"{path}: {error}") from error
+        call = examples.accepted_call(self._exact, self._original.graph, self._shapes, given)
+        self._check_outputs(call)
+        self._simple = folded(self._original, call)
+        self._layers = LayerSession(self._simple)
         self.example_is_real = given.keys() == call.keys()
         call = examples.in_domain(self._layers, call, call.keys() - given.keys())
         call = self._find_batch(call, options.axes)
@@ -103,7 +103,8 @@ class OnnxSource(SourceModel):
             name_squeezed_axes(graph, probe.feed)
         else:
             graph = self._rewritten_for_rows(shapes, probe)
-        yield with_input_shapes(folded(graph), shapes)
+        feed = (probe.take([0]) if self.batch_obstacle else probe).feed
+        yield with_input_shapes(folded(graph, feed), shapes)
         if manifest.precision == "fp32":  # In a lower one, fewer rows could pass by chance.
             self.batch_obstacle = "in a batch, the file's graph does not give each row's own result"
             yield with_input_shapes(self._batching.for_one_row(self._original), shapes)
@@ -210,7 +211,7 @@ class OnnxSource(SourceModel):
         """Returns the graph for any number of rows, or else for one, with the reason recorded."""
         batching, row = self._batching, probe.take([0]).feed
         one_row = {n: [1 if size == "batch" else size for size in s] for n, s in shapes.items()}
-        graph = folded(with_input_shapes(batching.for_one_row(self._simple), one_row))
+        graph = folded(with_input_shapes(batching.for_one_row(self._simple), one_row), row)
         name_squeezed_axes(graph, row)
         try:
             many = vectorized(graph, {name: batching.axis(name) for name in batching.axes}, row)

@@ -48,7 +48,7 @@ def rewritten(body, opset=17):
     signature = "(float[1, time, 5] x, int64[1] n) => (float[] y_)"
     model = graph_of(signature, f"{body}  y_ = Unsqueeze(z, zero)", opset, **CONSTANTS)
     axes, row = {"x": 0, "n": 0, "y_": 0}, {"x": noise(1, 4, 5), "n": np.array([3])}
-    many = vectorized(folded(ir.from_proto(model)), axes, row)
+    many = vectorized(folded(ir.from_proto(model), row), axes, row)
     many = with_input_shapes(many, {"x": [None, None, 5], "n": [None]})
     return plain_session(model), plain_session(ir.to_proto(many))
 
