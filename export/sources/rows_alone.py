@@ -37,8 +37,9 @@ class RowsAlone:
         rows = known or OneRow({spec.name: spec.batch_axis for spec in probe.specs})
         looked = None
         if known is None:
+            batched = replace(limits, max_batch=max(limits.max_batch, 2))
             try:
-                (looked := trace(forward, limits)).look()
+                (looked := trace(forward, batched)).look()
                 if not looked.rows_end_apart and not looked.early_ends:
                     return None
             except InputError:  # The graph will take a row at a time, if it can be made at all.

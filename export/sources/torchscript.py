@@ -215,6 +215,8 @@ class _Writer:
         if kind == "TupleConstruct" and (fields := _fields(node.output().type())):
             kind_name = self._constant(collections.namedtuple("Result", fields))
             return f"{kind_name}({', '.join(given)})"
+        if kind == "isinstance":
+            return f"isinstance({given[0]}, {self._constant(_python_types(node))})"
         if kind == "size":
             return f"{given[0]}.size({given[1]})" if given[1:] else f"list({given[0]}.shape)"
         if kind == "slice" and not is_list:
@@ -239,6 +241,14 @@ class _Writer:
 def _fields(kind: Any) -> list[str]:
     """Returns the names in a named tuple's type, and none for a plain tuple's."""
     return re.findall(r"[(,] ?(\w+) :", str(kind.str())) if "NamedTuple" in kind.str() else []
+
+
+def _python_types(node: Any) -> tuple[type, ...]:
+    """Returns the types that an `isinstance` node tests for. Only its text shows them."""
+    text = str(node).partition("types=[")[2].rpartition("](")[0]
+    text = re.sub(r"\w+\[\]", "list", re.sub(r"\(.*\)", " tuple", text))
+    kinds = (Tensor, int, float, bool, str, list, tuple, dict, type(None))
+    return tuple(kind for kind in kinds if kind.__name__.lower() in text.lower())
 
 
 def _indented(lines: Sequence[str]) -> list[str]:

@@ -365,15 +365,15 @@ def into_a_tensor(m, x):
     return scores[:, : t + 1].softmax(2)
 
 
-@among(DECODERS)
 def without_the_end(m, x):
+    """This one takes a single row."""
     (h, token), written = start(m, x), []
     for _ in range(2 * x.size(1)):
         h, token = advance(m, h, token)
-        if token.max().item() == 0:
+        if token.item() == 0:
             break
-        written.append(token.max().item())
-    return [written]
+        written.append(token.item())
+    return written
 
 
 @among(DECODERS)

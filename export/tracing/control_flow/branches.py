@@ -16,7 +16,7 @@ import torch
 from torch import SymBool, SymInt, Tensor
 
 from rnnx.export.sources.tracebacks import Line, is_user_frame
-from rnnx.export.tracing.control_flow.context import ACTIVE, Restart, Unsupported, current
+from rnnx.export.tracing.control_flow.context import ACTIVE, Hopeless, Restart, Unsupported, current
 from rnnx.export.tracing.control_flow.scalars import (
     NUMBERS,
     as_number,
@@ -79,7 +79,7 @@ class Path:
             try:
                 truth = origins.by_row(truth) if by_row else truth
             except LookupError:
-                raise _about(line, Unsupported(_MIXES_ROWS)) from None
+                raise _about(line, Hopeless(_MIXES_ROWS)) from None
             tests.append(truth.bool() if outcome else ~truth.bool())
         return functools.reduce(operator.and_, tests) if tests else as_tensor(True)
 
@@ -210,10 +210,10 @@ def select(condition: Tensor, a: Any, b: Any) -> Any:
     origins = current().origins
     if condition.ndim:
         if not tensors or (axis := origins.batch_axis(tensors[0])) is None:
-            raise Unsupported(_MIXES_ROWS)
+            raise Hopeless(_MIXES_ROWS)
         condition = condition[(..., *[None] * (tensors[0].ndim - 1 - axis))]
     elif origins.mixes_rows(condition):
-        raise Unsupported(_MIXES_ROWS)
+        raise Hopeless(_MIXES_ROWS)
     x, y = as_tensor(a), as_tensor(b)
     if x.dtype == y.dtype == torch.bool:  # ONNX Runtime has no Where for this type.
         return (condition & x) | (~condition & y)

@@ -23,6 +23,10 @@ class Unsupported(Exception):
     line: Line | None = None  # The line at fault, if it is not the one that was running.
 
 
+class Hopeless(Unsupported):
+    """Tracing a loop's first pass apart from the rest would not help."""
+
+
 @dataclass(eq=False)
 class OpenLoop:
     """A loop whose body is being traced."""

@@ -9,15 +9,28 @@ from torch.utils._pytree import tree_leaves
 from rnnx.export.tracing.control_flow import sequences
 from rnnx.export.tracing.control_flow.carriers import Stored
 from rnnx.export.tracing.control_flow.context import ACTIVE, Unsupported, current
-from rnnx.export.tracing.control_flow.scalars import NUMBERS, is_unknown, loops_in
+from rnnx.export.tracing.control_flow.scalars import (
+    NUMBERS,
+    expression,
+    is_unknown,
+    loops_in,
+    symbols,
+)
 from rnnx.export.tracing.control_flow.sequences import Column, Run, as_run, holds_run
-from rnnx.export.tracing.patch_builtins import SymbolicRange, is_dynamic, wrapped_vector
+from rnnx.export.tracing.patch_builtins import (
+    EachElement,
+    SymbolicRange,
+    is_dynamic,
+    wrapped_vector,
+)
 
 
 def is_rows(items: Any) -> bool:
     """Returns whether this has an integer for each row, which `EachElement` handles at once."""
     vector = items if isinstance(items, Tensor) else wrapped_vector(items)
-    return vector is not None and vector.ndim == 1 and current().origins.batch_axis(vector) == 0
+    if vector is None or vector.ndim != 1:
+        return False
+    return expression(current().sizes["batch"]) in symbols(vector.shape[0])
 
 
 def symbolic_run(items: Any) -> Run | None:
@@ -28,7 +41,7 @@ def symbolic_run(items: Any) -> Run | None:
         return as_run(items)
     if isinstance(items, Tensor) and items.ndim and is_dynamic(items.shape[0]):
         return Run(items.shape[0], Column(items))
-    if (vector := wrapped_vector(items)) is not None:
+    if (vector := wrapped_vector(items)) is not None and type(next(iter(items))) is EachElement:
         return Run(vector.shape[0], Column(vector, is_number=not vector.is_floating_point()))
     return None
 

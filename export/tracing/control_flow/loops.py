@@ -18,7 +18,14 @@ from rnnx.export.tracing.control_flow import branches
 from rnnx.export.tracing.control_flow.body import Body
 from rnnx.export.tracing.control_flow.branches import Attempt, Path, Scope, explore, recording
 from rnnx.export.tracing.control_flow.carriers import Carrier, Fixed, Last, Mismatch
-from rnnx.export.tracing.control_flow.context import ACTIVE, Restart, Size, Unsupported, current
+from rnnx.export.tracing.control_flow.context import (
+    ACTIVE,
+    Hopeless,
+    Restart,
+    Size,
+    Unsupported,
+    current,
+)
 from rnnx.export.tracing.control_flow.iterables import is_rows, static_run, symbolic_run
 from rnnx.export.tracing.control_flow.scalars import (
     as_number,
@@ -122,8 +129,10 @@ class Loop:
                 if restart.target is not self:
                     raise
                 splits_last = restart.last
-            except Exception:  # The first pass may be the only one that the state does not fit.
-                if peeled >= 2 or (peeled and not (run.count is None or is_at_least(run.count, 1))):
+            except Exception as error:  # The first pass may be the only one that does not fit.
+                has_more = run.count is None or is_at_least(run.count, 1)
+                may_peel = alive is None and peeled < (2 if has_more else 1)
+                if isinstance(error, Hopeless) or not may_peel:
                     raise
                 splits_last = False
             if splits_last:
@@ -255,7 +264,7 @@ def _check_bound(body: Body, paths: Sequence[Path]) -> None:
             if is_at_least(passes + 1 - body.count, 0):
                 path.attempt.left = False  # This is the last pass anyway.
     if body.count is None:
-        raise Unsupported(
+        raise Hopeless(
             "loops for as long as the data says, and a graph's loop needs a bound. Write it as "
             "`for _ in range(most)`, with a `break`"
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import SymBool, Tensor
+from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -43,8 +44,10 @@ class FlowOps(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in ("__get__", "size", "dim"):
-            return func(*args, **kwargs)
+        if name in ("__get__", "size", "dim", "requires_grad_", "detach_"):
+            if isinstance(result := func(*args, **kwargs), Tensor):  # As from `x.T`.
+                self._flow.origins.record(func, args, kwargs, result, of_one_row=False)
+            return result
         if name == "__bool__":
             return self._truth(args[0])
         in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and name[0] != "_")
@@ -55,6 +58,7 @@ class FlowOps(TorchFunctionMode):
         result = self._call(name, func, args, kwargs)
         if isinstance(target, Tensor):
             self._write_back(target)
+            self._flow.origins.record(func, args, kwargs, target._base, True)  # noqa: SLF001
         self._flow.origins.record(func, args, kwargs, result, self._of_one_row)
         if self._flow.rows_end_apart:
             self._check_ends(name, args, result)
@@ -131,17 +135,6 @@ class FlowOps(TorchFunctionMode):
             return NotImplemented
         return x.reshape(()) if x.is_floating_point() or x.dtype == torch.bool else as_number(x)
 
-    def _on_tolist(self, x: Tensor) -> Any:
-        if x.ndim == 0:
-            return self._on_item(x)
-        if is_rows(x) or not any(map(is_dynamic, x.shape)):
-            return NotImplemented
-        if not is_dynamic(x.shape[0]):
-            return [self._on_tolist(row) for row in x.unbind()]
-        return Run(
-            x.shape[0], Column(x, is_number=x.ndim == 1 and not x.is_floating_point())
-        ).ends()
-
     def _on_unbind(self, x: Tensor, dim: int = 0) -> Any:
         if is_rows(x) or not is_dynamic(x.shape[dim]):
             return NotImplemented
@@ -205,7 +198,14 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
         ends_a_loop = getattr(flow.deciders[-1], "takes_sizes", False)
         return truth(self) if is_unknown(self) or ends_a_loop else original(self)
 
+    def tolist(self: FakeTensor, original: Any = FakeTensor.tolist) -> Any:
+        if ACTIVE.get() is None or not self.ndim or is_rows(self) or not is_dynamic(self.shape[0]):
+            return original(self)
+        is_number = self.ndim == 1 and not self.is_floating_point() and self.dtype != torch.bool
+        return Run(self.shape[0], Column(self, is_number=is_number)).ends()
+
     yield SymBool, "__bool__", test
+    yield FakeTensor, "tolist", tolist
 
 
 def _is_asked_by_user() -> bool:

@@ -1,6 +1,7 @@
 """Follows where a trace's tensors come from, to tell what a test of their value depends on."""
 
 from collections.abc import Iterable
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ _REDUCTIONS = {name: name for name in ("all", "any", "sum", "mean")} | {
     "max": "amax",
     "min": "amin",
 }
+_PLAIN = (int, float, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.memory_format)
 
 
 class Origins:
@@ -25,7 +27,7 @@ class Origins:
         """Notes a call. `of_one_row` says that it took the row that a loop over rows is at."""
         leaves = tree_leaves((args, kwargs))
         given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if not any(isinstance(leaf, SymInt) or id(leaf) in self._varying for leaf in leaves):
+        if all(map(self._is_fixed, leaves)):
             return
         name = getattr(func, "__name__", "")
         mixes = any(map(self.mixes_rows, given)) or (
@@ -80,6 +82,11 @@ class Origins:
         if value.ndim:
             raise LookupError(func)
         return func(*tree_map(self.by_row, args), **kwargs)
+
+    def _is_fixed(self, value: Any) -> bool:
+        if isinstance(value, slice):
+            return self._is_fixed(value.start) and self._is_fixed(value.stop)
+        return not self.varies(value) if isinstance(value, Tensor) else isinstance(value, _PLAIN)
 
     def _is_batch(self, size: Any) -> bool:
         batch = self._batch

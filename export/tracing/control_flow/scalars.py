@@ -27,9 +27,9 @@ _PASSES = 2500
 def _extreme(name: str, a: Any, b: Any) -> Any:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return getattr(torch, f"{name}imum")(as_tensor(a), as_tensor(b))
-    if isinstance(a, SymInt) or isinstance(b, SymInt):
-        return getattr(torch, f"sym_{name}")(a, b)
-    return getattr(np, f"{name}imum")(a, b)
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        return getattr(np, f"{name}imum")(a, b)
+    return getattr(torch, f"sym_{name}")(a, b)
 
 
 _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {

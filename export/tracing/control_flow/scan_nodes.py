@@ -43,7 +43,18 @@ def replace_markers(model: ir.Model) -> None:
     for node in [each for each in graph.all_nodes() if each.domain == MARKER_DOMAIN]:
         op = Emitter.replacing(node, "plain", ir.DataType.FLOAT)
         op.replace(node, [_plain(op, node)])
+    for node in [each for each in graph.all_nodes() if each.op_type in ("ArgMax", "ArgMin")]:
+        _give_two_axes(node)
     RemoveUnusedNodesPass()(model)
+
+
+def _give_two_axes(node: ir.Node) -> None:
+    """TensorRT finds no index in a vector, which is what a loop over the rows leaves."""
+    if (vector := node.inputs[0]) is not None and len(vector.shape or ()) == 1:
+        op = Emitter.replacing(node, "matrix", ir.DataType.FLOAT)
+        attributes = {name: each.value for name, each in node.attributes.items()} | {"axis": 1}
+        (found,) = op.node(node.op_type, [op.Unsqueeze(vector, [0])], attributes)
+        op.replace(node, [op.Squeeze(found, [0])])
 
 
 def _markers(graph: ir.Graph, kind: str) -> Iterator[ir.Node]:
@@ -133,6 +144,11 @@ def _make_scan(graph: ir.Graph, end: ir.Node) -> None:
         for user, place in list(now.uses()):
             if user is not end:
                 user.replace_input_with(place, initial)
+
+    if not states:  # TensorRT's parser fails on a `Scan` that has none.
+        unused = ir.node("Carried", [None, op.Identity(0.0)], domain=MARKER_DOMAIN).outputs[0]
+        unused.dtype, unused.shape = ir.DataType.FLOAT, ir.Shape([])
+        states = [(op.new_value(), unused, unused)]
 
     takes = [
         node

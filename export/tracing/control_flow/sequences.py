@@ -58,7 +58,8 @@ class Column:
         return as_number(element) if self.is_number else element
 
     def gathered(self, indices: Tensor) -> Tensor:
-        places = indices * self.stride + self.start
+        places = indices if expression(self.stride) == 1 else indices * self.stride
+        places = places if expression(self.start) == 0 else places + self.start
         if self.source is None:
             return places
         if self.width not in (None, 1):
