@@ -55,7 +55,7 @@ class Trace:
         module: nn.Module,
         forward: Forward,
         probe: Probe,
-        seen: Observation,
+        seen: Observation | None,
         frozen_time: bool,
         outputs: Sequence[TensorSpec] = (),
         trim: bool = False,
@@ -67,9 +67,8 @@ class Trace:
         for spec in probe.specs:
             dynamic = ["batch"] if frozen_time else ["batch", spec.axis]
             self._axes[spec.name] = {i: str(a) for i, a in enumerate(spec.shape) if a in dynamic}
-        if isinstance(seen, dict):
-            seen = Observation(frozenset(), seen, {}, False)
-        self._seen, self._limits, self._outputs = seen, limits, outputs
+        self._seen = seen or Observation(frozenset(), {}, {}, follows_values=False)
+        self._limits, self._outputs = limits, outputs
         self._of_layers = self._only_looks = False
         self.rnn_patches = patch_rnn.RnnPatches(trim)
 

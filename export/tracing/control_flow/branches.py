@@ -163,7 +163,10 @@ def _decide(script: list[bool], decisions: list[Decision], test: Any) -> bool:
     if len(decisions) > _MOST_PATHS:
         raise _about(line, _too_many())
     outcome = script[len(decisions)] if len(decisions) < len(script) else True
-    decisions.append(Decision(test if isinstance(test, SymBool) else test.clone(), outcome, line))
+    if isinstance(original := test, Tensor):  # The code may go on to write to it.
+        test = original.clone()
+        current().origins.record(Tensor.clone, (original,), {}, test, of_one_row=False)
+    decisions.append(Decision(test, outcome, line))
     return outcome
 
 
@@ -280,7 +283,15 @@ def branch(scope: Scope, private: Scope) -> Iterator[Attempt]:
         yield first
     if isinstance(first.error, Restart) and first.error.target is first:
         with recording(scope.__closure__ or ()) as snapshot:
-            merge(snapshot, (yield from explore(snapshot, lambda: None)), cells(private))
+            paths = yield from explore(snapshot, lambda: None)
+            try:
+                merge(snapshot, paths, cells(private))
+                return
+            except Unsupported as error:
+                if isinstance(error, Hopeless) and not current().loops:
+                    raise
+                snapshot.restore()
+        yield Attempt()  # The enclosing loop or function may still be able to merge the sides.
     elif first.error:
         raise first.error
 
