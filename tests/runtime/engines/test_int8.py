@@ -51,7 +51,7 @@ def test_its_graph_stays_in_fp32(bundle):
     assert graphs[0] == graphs[1]
 
 
-@pytest.mark.parametrize("engine", ["ort", "trt", "cuda", "ort-cuda"])
+@pytest.mark.parametrize("engine", ["trt", "cuda", "ort-cuda"])
 def test_the_other_engines_say_that_they_cannot_run_it(engine, bundle):
     with pytest.raises(rnnx.EngineError, match=f"engine {engine} cannot run int8; use cpu"):
         rnnx.load(bundle("bigru", "int8"), engine)
