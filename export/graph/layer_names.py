@@ -43,6 +43,8 @@ def place_of(node: ir.Node) -> str:
 
 def _path(node: ir.Node) -> str:
     name = node.name or ""
+    if not name.startswith("/") and "body" in node.attributes:  # A loop is known by its cell.
+        return next(filter(None, map(_path, node.attributes["body"].as_graph())), "")
     scopes = name.split("/")[1:-1] if name.startswith("/") else []
     # An item of a container repeats the container's name, as in `/front/front.0/Conv`.
     pairs = itertools.pairwise([*scopes, ""])

@@ -203,12 +203,29 @@ class _LengthsPass(TimePass):
         )
         for name, numbers in orders.items():
             set_ints(node, name, numbers)
+        stacked = node.outputs[first:]
+        directions = node.attributes.get_ints("scan_output_directions", [0] * len(stacked))
+        for value, direction in zip(stacked, directions, strict=True):
+            if direction != orders["scan_input_directions"][0] and is_used(value):
+                self._move_to_the_start(node, value)
+
+    def _move_to_the_start(self, node: ir.Node, value: ir.Value) -> None:
+        """Puts the real steps first, in an output that has them after the padding."""
+        op, like, (axis, _) = self.op, self.axes[value], self.only_time_axis(node, value)
+        real = self._real_steps(node, value)
+
+        def moved(steps: ir.Value) -> ir.Value:
+            places = self._places(steps, axis, like)
+            later = op.Add(places, op.Sub(self.size(steps, axis), real))
+            return self._take(steps, axis, op.Where(op.Less(places, real), later, 0))
+
+        self.change_output(value, moved)
 
     def _from_the_end(self, node: ir.Node) -> None:
         """Moves each row's steps to the end, for a node that reads the last ones or flips them."""
-        flips = node.op_type == "ReverseSequence" or (
-            node.op_type == "Slice" and np.any(self.fixed([*node.inputs, None, None][4]) == -1)
-        )
+        given, recorded = self.steps_into(node), self.axes.in_long_run
+        flipped = np.flip(recorded[str(given.name)], tuple(self.axes.time(given)))
+        flips = np.array_equal(flipped, recorded.get(str(node.outputs[0].name), []))
         timed = any(self.axes.time(value) for value in node.outputs if is_used(value))
         if not flips and (timed or self.axes.reads_back(node)):
             raise self.unknown_mixing(node)

@@ -77,6 +77,9 @@ class _LiftingPass(HistoryPass):
                 both = len(layer.backward) > 1
                 raise Obstacle.at(layer.node, "is bidirectional" if both else "runs backwards")
         for node in nodes:
+            backwards = node.attributes.get_ints("scan_input_directions", [])
+            if any(backwards) and self.axes.reads_ahead(node):
+                raise Obstacle.at(node, "runs backwards")
             # A product with a one-hot mask only picks the last step.
             results = (v for v in node.outputs if is_used(v) and not self._has_only_step(v, -1))
             if any(map(self.axes.awaits_later_steps, results)):
@@ -107,8 +110,6 @@ class _LiftingPass(HistoryPass):
 
     def _scan(self, node: ir.Node) -> None:
         first = len(node.inputs) - node.attributes["num_scan_inputs"].value
-        if any(node.attributes.get_ints("scan_input_directions", [])):
-            raise Obstacle.at(node, "runs backwards")
         for _, x in self.timed_inputs(node):
             self._require_no_padding(node, x)
         for index, (initial, final) in enumerate(

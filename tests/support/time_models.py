@@ -256,7 +256,7 @@ TWO_WAY = {
             cell=nn.GRUCell(4, 3),
             first=learned(1, 3),
         ),
-        "later steps",
+        "the layer `cell` runs backwards",
     ),
     "positions": (
         lambda: after_gru(lambda s: (s + torch.arange(s.shape[1]).float()[:, None].sin()).amax(1)),
