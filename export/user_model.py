@@ -53,7 +53,6 @@ class UserModelExport:
             source.take_rows_singly(_ONE_ROW_ONLY)
             self._discover(source, options)
 
-
     def _discover(self, source: SourceModel, options: ExportOptions) -> None:
         pad_to, pad_id = options.pad_to, options.pad_id
         self._source, self._options, self._ranges = source, options, ValueRanges(source, pad_id)

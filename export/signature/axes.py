@@ -24,7 +24,7 @@ _log = logging.getLogger("rnnx")
 
 Axes = dict[str, dict[int, str]]  # For each input, its dynamic axes' names by position.
 
-_MAX_TRIALS = 512
+_MAX_TRIALS, _TIE_TRIALS = 512, 32
 _MASKS = ("mask", "real_mask", "padding_mask")
 
 
@@ -148,6 +148,11 @@ class AxisFinder:
         found = [axes for axes, result in results if result == best]
         if len(found) > 1:  # Tags may stay the same by chance, so see what the layers take.
             found = [axes for axes in found if self._keeps_steps(axes)] or found
+        for trial in range(1, _TIE_TRIALS):  # With weaker inputs, a step's neighbours count more.
+            if len(found) > 1:
+                found = [
+                    axes for axes in found if self._test_rows(axes.items(), trial) == best
+                ] or found
         if len(found) > 1:
             name = next(name for name in found[0] if found[0][name] != found[1][name])
             either = f"axis {found[0][name]} or {found[1][name]}"
@@ -167,12 +172,14 @@ class AxisFinder:
         steps = self._source.recurrent_steps
         return self._source.accepts(longer) and steps(longer) == steps(self._example)
 
-    def _test_rows(self, axes: Iterable[InputAxis]) -> _RowTest:
-        more, fewer, rng = {}, {}, np.random.default_rng(0)
+    def _test_rows(self, axes: Iterable[InputAxis], trial: int = 0) -> _RowTest:
+        more, fewer, rng = {}, {}, np.random.default_rng(trial)
         for name, index in axes:
             # The first row is repeated, so rows that were sorted by length stay so.
             rows = [0, 0, *range(self._example[name].shape[index])]
             more[name] = self._ranges.randomize(name, self._example[name].take(rows, index), rng)
+            if trial and more[name].dtype.kind == "f" and (more[name] != more[name].round()).any():
+                more[name] = more[name] * np.float32(0.5 ** (trial % 8))
             fewer[name] = np.delete(more[name], 1, index)
         try:
             whole, part = self._source.run(more), self._source.run(fewer)

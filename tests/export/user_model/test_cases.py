@@ -8,7 +8,7 @@ import rnnx
 from rnnx.export import export_model
 from rnnx.runtime.bundle.reader import read_bundle
 
-from support.comparing import assert_padded_matches, assert_rows_match
+from support.comparing import assert_close, assert_padded_matches, assert_rows_match, results
 from support.launches import assert_few_launches
 from support.shared_data import shared
 
@@ -49,6 +49,22 @@ def test_a_case_exports(name, tmp_path):
         for shape in (1, least), (2, 2), (7, 3), (5, 40):
             assert_padded_matches(model, path, module.eval(), example(*shape))
         assert_rows_match(model, path, module, example, [3, 17, least, 8, 3])
+
+
+@pytest.mark.parametrize(
+    "name", ["bilstm_crf", "block_loop", "pad_sequence_list", "scripted_whole"]
+)
+def test_a_case_of_another_form_gives_each_row_its_own_result(name, tmp_path):
+    case = runpy.run_path(shared(f"{name}.py", "cases"))
+    module, example = case["make"](), case["example"]
+    path = export_model(module, tmp_path / "m", example=example, max_length=64, max_batch=8)
+    manifest = read_bundle(path).manifest
+    assert not {"trt", "batch"} & manifest.obstacles.keys()
+    alone = [example(1, length) for length in (3, 40, case.get("MIN_TIME", 1), 17)]
+    outputs = rnnx.load(path).run([arguments[0][0].numpy() for arguments in alone])
+    for row, arguments in enumerate(alone):
+        for got, wanted in zip(outputs.values(), results(module, arguments), strict=True):
+            assert_close(got[row], wanted[0])
 
 
 def test_a_prefixs_length_is_asked_about_and_is_then_a_plain_value(tmp_path):
