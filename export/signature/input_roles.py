@@ -27,7 +27,8 @@ _log = logging.getLogger("rnnx")
 _MASK_ROLES = ("real_mask", "padding_mask")  # The index is the value that marks padding.
 # These name a whole input's lengths or mask. `context_len` and `entity_mask` name a part's.
 _WHOLE = (
-    "(inputs?|seqs?|sequences?|src|source|x|texts?|tokens?|words?|sent|sentences?|feats?|audio)"
+    "(inputs?|seqs?|sequences?|src|source|x|texts?|tokens?|words?|sent|sentences?|feats?|audio"
+    "|targets?|tgt)"
 )
 _CONVENTIONAL_NAMES = {
     "lengths": rf"(({_WHOLE}|valid)_?)?(len|length)s?",
@@ -51,7 +52,7 @@ def find_inputs(
 ) -> list[TensorSpec]:
     """Describes each input for the manifest. `stated` is the user's `axes` option."""
     axes, roles = parse_axes(source.example, {**source.known_axes, **stated})
-    if any("time" in own.values() for own in axes.values()):
+    if any(len(own) > 1 for own in axes.values()):
         axes = complete_axes(source.example, axes, source.batch_axes or {})
     else:
         axes = AxisFinder(source, ranges, pad_to, axes).find()
