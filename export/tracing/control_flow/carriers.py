@@ -105,7 +105,7 @@ def _for_tensor(initial: Any, after: Any) -> Carrier:
         start = start.to(torch.result_type(start, like)).expand(like.shape)
         return Carried(start, is_number=_is_integer(initial) and _is_integer(after))
     if same_shape(initial, as_tensor(after)):
-        return Carried(initial).widened(after, False)
+        return Carried(initial.clone()).widened(after, False)  # A pass may write to `initial`.
     _, pieces, axis = current().joins.get(id(after), (None, (), 0))
     for at_front, place in (False, 0), (True, -1):
         if len(pieces) == 2 and pieces[place] is initial:

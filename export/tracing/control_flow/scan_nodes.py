@@ -19,6 +19,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from rnnx.export.graph.emitter import Emitter
 from rnnx.export.tracing.control_flow.context import MARKER_DOMAIN
+from rnnx.export.tracing.control_flow.tensorrt_forms import suit_tensorrt
 from rnnx.runtime.errors import InputError
 
 
@@ -27,6 +28,7 @@ def replace_markers(model: ir.Model) -> None:
         return
     graph = model.graph
     _remove_dead_nodes(graph)
+    suit_tensorrt(graph)
     if any(_markers(graph, "Growing")):
         raise InputError(
             "a loop reads the whole of a tensor that it lengthens with torch.cat, and a graph's "
@@ -43,18 +45,7 @@ def replace_markers(model: ir.Model) -> None:
     for node in [each for each in graph.all_nodes() if each.domain == MARKER_DOMAIN]:
         op = Emitter.replacing(node, "plain", ir.DataType.FLOAT)
         op.replace(node, [_plain(op, node)])
-    for node in [each for each in graph.all_nodes() if each.op_type in ("ArgMax", "ArgMin")]:
-        _give_two_axes(node)
     RemoveUnusedNodesPass()(model)
-
-
-def _give_two_axes(node: ir.Node) -> None:
-    """TensorRT finds no index in a vector, which is what a loop over the rows leaves."""
-    if (vector := node.inputs[0]) is not None and len(vector.shape or ()) == 1:
-        op = Emitter.replacing(node, "matrix", ir.DataType.FLOAT)
-        attributes = {name: each.value for name, each in node.attributes.items()} | {"axis": 1}
-        (found,) = op.node(node.op_type, [op.Unsqueeze(vector, [0])], attributes)
-        op.replace(node, [op.Squeeze(found, [0])])
 
 
 def _markers(graph: ir.Graph, kind: str) -> Iterator[ir.Node]:
