@@ -132,7 +132,7 @@ class Trace:
                 undo.callback(vars(layer).clear)  # Callbacks run last to first.
             undo.callback(patch_rnn.ACTIVE.reset, patch_rnn.ACTIVE.set(self.rnn_patches))
             undo.callback(context.ACTIVE.reset, context.ACTIVE.set(flow))
-            undo.enter_context(rewritten(self._seen.files))
+            undo.enter_context(rewritten(self._seen.functions))
             patches = *patch_rnn.patches(), *patch_numpy.patches(), *ops.patches()
             for patch in *patches, (math, "sqrt", sqrt):
                 _patch(undo, *patch)

@@ -19,7 +19,6 @@ import collections
 import contextlib
 import copy
 import functools
-import gc
 import linecache
 import threading
 import types
@@ -46,17 +45,15 @@ _MOST_NESTED = 7  # Python allows 20 nested blocks, and each hook takes two.
 
 
 @contextlib.contextmanager
-def rewritten(files: Iterable[str]) -> Iterator[None]:
-    """Replaces the code of every function that these files define."""
-    codes = {file: _compiled(file, "".join(linecache.getlines(file))) for file in files}
+def rewritten(functions: Iterable[types.FunctionType]) -> Iterator[None]:
+    """Replaces the code of these functions, and so of any that they go on to define."""
     with _REWRITING, contextlib.ExitStack() as undo:
-        for function in gc.get_objects() if codes else ():
-            if type(function) is types.FunctionType and function.__code__.co_filename in codes:
-                old = function.__code__
-                found = codes[old.co_filename].get(_key(old), [])
-                if len(found) == 1:  # Two lambdas on one line cannot be told apart.
-                    undo.callback(setattr, function, "__code__", old)
-                    function.__code__ = found[0]
+        for function in functions:
+            old, file = function.__code__, function.__code__.co_filename
+            found = _compiled(file, "".join(linecache.getlines(file))).get(_key(old), [])
+            if len(found) == 1:  # Two lambdas on one line cannot be told apart.
+                undo.callback(setattr, function, "__code__", old)
+                function.__code__ = found[0]
         yield
 
 

@@ -67,6 +67,6 @@ def test_a_decoder_ends_each_row_as_it_does_alone_and_pads_it(name, tmp_path):
     for row, got, length in zip(x, outputs[first], lengths, strict=True):
         with torch.no_grad():
             wanted = module(row[None])
-        wanted = np.array(wanted[0] if isinstance(wanted, tuple) else wanted)
+        wanted = np.asarray(wanted[0] if isinstance(wanted, tuple) else wanted)
         assert_close(got[:length], wanted if is_single else wanted[0])
         assert not got[length:].any()
