@@ -68,6 +68,8 @@ class KnownValues(TorchFunctionMode):
         if writes_in_place(name):
             if args and id(args[0]) in self._known:
                 self._known.clear()  # Any other tensor may be a view of this one.
+        elif name.startswith("_symbolic"):  # A node for ONNX has a shape, and no value here.
+            pass
         elif all(map(self._is_known, leaves := tree_leaves(call))):
             parents = {id(t): self._known[id(t)] for t in leaves if isinstance(t, Tensor)}
             varies = any(parent.varies for parent in parents.values())
