@@ -14,8 +14,8 @@ namespace {
 template <bool Far>
 struct FloatTile {
   static constexpr size_t kRows = kTileRows;
-  // With this few rows, one narrow panel has too few sums to hide a multiplier's latency.
-  static constexpr size_t kRowsForTwoPanels = kTileVectors <= 3 ? 2 : 0;
+  // With this few rows, one panel has too few sums to hide a multiplier's latency.
+  static constexpr size_t kRowsForTwoPanels = Far ? 0 : 2;
 
   // Multiplies by `Span` neighbouring panels of equal width.
   template <size_t Rows, size_t Vectors, size_t Span = 1>

@@ -8,7 +8,8 @@ namespace {
 // Returns the boundaries of a layer's slices. More slices mean fewer weight fetches, but each adds
 // a cell's latency to a single row's step.
 std::vector<size_t> cut_slices(size_t hidden) {
-  const size_t lines = hidden / kLine, count = std::clamp(lines / 2, size_t{1}, size_t{8});
+  const size_t lines = hidden / kLine;
+  const size_t count = lines < 4 ? 1 : std::clamp(lines / 4, size_t{2}, size_t{8});
   std::vector<size_t> bounds;
   for (size_t i = 0; i < count; ++i) bounds.push_back(i * lines / count * kLine);
   bounds.push_back(hidden);
