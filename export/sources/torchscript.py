@@ -6,6 +6,7 @@ module does, with its loops and branches.
 """
 
 import collections
+import functools
 import itertools
 import keyword
 import linecache
@@ -19,6 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rnnx.export.tracing.control_flow.context import ACTIVE
+from rnnx.export.tracing.control_flow.rewrite import rewritten
 from rnnx.export.tracing.control_flow.state import UNBOUND
 
 # TorchScript holds a dtype as its place in this list.
@@ -61,6 +64,7 @@ _ON_ANY_VALUES = {
         for name in ("device", "data", "is_cuda", "is_nested", "requires_grad")
     },
     **{name: f"{{0}}.{name}()" for name in ("dim", "numel", "tolist", "cpu")},
+    "type": "{0}.type",
     "Bool": "bool({0})",
     "len": "len({0})",
     "shape": "list({0}.shape)",
@@ -90,16 +94,35 @@ def translations(module: nn.Module) -> dict[int, nn.Module]:
     return {k: v for child in module.children() for k, v in translations(child).items()}
 
 
+def _functions(title: str, scripted: Sequence[Any]) -> dict[str, Any]:
+    """Translates methods or functions, and keeps their source where a traceback finds it."""
+    writer, file = _Writer(), f"TorchScript/{next(_FILES)}/{title}.py"
+    source = "".join(f"{line}\n" for each in scripted for line in writer.method(each))
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    exec(compile(source, file, "exec"), writer.globals)
+    return {each.name: writer.globals[f"_{each.name}"] for each in scripted}
+
+
+def patches() -> Iterator[tuple[Any, str, Any]]:
+    """Yields the patch that makes a trace call the translation of a scripted function."""
+    original: Any = torch.jit.ScriptFunction.__call__
+    translated = functools.cache(lambda each: _functions(each.name, [each])[each.name])
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if ACTIVE.get() is None:
+            return original(self, *args, **kwargs)
+        with rewritten([function := translated(self)]):
+            return function(*args, **kwargs)
+
+    yield torch.jit.ScriptFunction, "__call__", call
+
+
 def _translated(script: Any, copies: dict[int, Tensor]) -> nn.Module:
     """`copies` keeps a tensor that the module holds twice, as an LSTM does, one tensor."""
     name = script.qualified_name.rpartition(".")[2]
-    writer = _Writer()
-    methods = [each for each in script._method_names() if not each.startswith("__")]  # noqa: SLF001
-    lines = [line for each in methods for line in writer.method(script._get_method(each))]  # noqa: SLF001
-    file, source = f"TorchScript/{next(_FILES)}/{name}.py", "".join(f"{line}\n" for line in lines)
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    exec(compile(source, file, "exec"), writer.globals)
-    module: nn.Module = type(name, (nn.Module,), {n: writer.globals[f"_{n}"] for n in methods})()
+    names = [each for each in script._method_names() if not each.startswith("__")]  # noqa: SLF001
+    methods = _functions(name, [script._get_method(each) for each in names])  # noqa: SLF001
+    module: nn.Module = type(name, (nn.Module,), methods)()
 
     def copied(value: Any, kind: Any = torch.as_tensor) -> Any:
         if isinstance(value, torch.ScriptModule | torch.jit.ScriptModule):
@@ -108,7 +131,7 @@ def _translated(script: Any, copies: dict[int, Tensor]) -> nn.Module:
             return copies.setdefault(value._cdata, kind(value.detach().clone()))  # noqa: SLF001
         return type(value)(map(copied, value)) if type(value) in (list, tuple) else value
 
-    parts = torch._C._jit_debug_module_iterators(script)  # noqa: SLF001  It has no public name.
+    parts = vars(torch._C)["_jit_debug_module_iterators"](script)  # noqa: SLF001
     for key, value in parts["named_parameters"]:
         module.register_parameter(key, copied(value, lambda t: nn.Parameter(t, False)))
     for key, value in parts["named_buffers"]:
@@ -127,6 +150,7 @@ def _unsupported(kind: str) -> None:
 
 class _Writer:
     def __init__(self) -> None:
+        self._names: dict[int, str] = {}  # The values that are not named by their number.
         self.globals: dict[str, Any] = {
             "__name__": "torchscript",
             **{"torch": torch, "math": math, "types": types, "same": operator.is_},
@@ -212,7 +236,10 @@ class _Writer:
             return f"getattr({given[0]}, {node.s('name')!r})"
         if kind == "Int" and inputs[0].node().kind() == "prim::NumToTensor":  # A traced size.
             return self._name(inputs[0].node().input())
-        if kind == "TupleConstruct" and (fields := _fields(node.output().type())):
+        if (
+            kind == "TupleConstruct"
+            and len(fields := _fields(node.output().type())) == len(given) > 0
+        ):
             kind_name = self._constant(collections.namedtuple("Result", fields))
             return f"{kind_name}({', '.join(given)})"
         if kind == "isinstance":

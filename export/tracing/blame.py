@@ -9,7 +9,7 @@ import contextlib
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import SymInt
@@ -25,7 +25,7 @@ from rnnx.runtime.errors import InputError
 BUILTINS = patch_builtins.BUILTINS | iterables.BUILTINS
 _LOOP_ADVICE = (
     "A loop over that axis exports if it is a `for` or `while` statement or a list comprehension, "
-    "in a function that has a source file and neither yields nor returns from inside the loop"
+    "in a function that has a source file and does not yield or return in the loop"
 )
 _ROW_ADVICE = """Work on all rows at once:
 
@@ -47,6 +47,7 @@ class LineTracker:
         self._seen = list(map(len, self._guards))
         self._bounds = {axis: _bounds(size) for axis, size in sizes.items()}
         self._line: Line | None = None
+        self._in_libraries: dict[int, CodeType] = {}
         self._undo = contextlib.ExitStack()
         self.conditions: list[tuple[Any, Line]] = []  # Each holds for the traced sizes.
 
@@ -64,7 +65,10 @@ class LineTracker:
             self._blame_line()
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        if id(frame.f_code) in self._in_libraries:  # This runs for every call that PyTorch makes.
+            return None
         if not is_user_frame(frame):
+            self._in_libraries[id(frame.f_code)] = frame.f_code
             return None
         for name in BUILTINS.keys() & set(frame.f_code.co_names) - frame.f_globals.keys():
             frame.f_globals[name] = BUILTINS[name]

@@ -19,6 +19,7 @@ from rnnx.export.graph.build import traced_graph
 from rnnx.export.parity.branch_shapes import branch_shapes
 from rnnx.export.parity.layer_diff import recorded
 from rnnx.export.parity.probes import Probe
+from rnnx.export.sources import torchscript
 from rnnx.export.sources.arguments import InputSlot, graph_dtype
 from rnnx.export.tracing import patch_numpy, patch_rnn
 from rnnx.export.tracing.blame import LineTracker, TraceAborted
@@ -134,6 +135,7 @@ class Trace:
             undo.callback(context.ACTIVE.reset, context.ACTIVE.set(flow))
             undo.enter_context(rewritten(self._seen.functions))
             patches = *patch_rnn.patches(), *patch_numpy.patches(), *ops.patches()
+            patches += tuple(torchscript.patches())
             for patch in *patches, (math, "sqrt", sqrt):
                 _patch(undo, *patch)
             layers = undo.enter_context(recorded(self._module)) if self._of_layers else {}

@@ -371,7 +371,7 @@ def without_the_end(m, x):
     for _ in range(2 * x.size(1)):
         h, token = advance(m, h, token)
         if token.item() == 0:
-            break
+            return written
         written.append(token.item())
     return written
 

@@ -41,7 +41,7 @@ class Body:
         flow = current()
         self.count, self._alive = count, alive
         self._is_masked = is_unknown(count) and bound is not None
-        self.most = bound if self._is_masked else count
+        self.most: Size = bound if self._is_masked else count
         self._may_be_empty = count is not None and not is_at_least(count, 1)
         self.passes = 1 if count is None else at_least(self.most, 1)
         number = next(flow.numbers)
@@ -151,7 +151,7 @@ class Body:
         carried, following = ([pair[side] for pair in self._handed_on] for side in (0, 1))
         if not (given := [*carried, *self._collected]):
             return
-        shapes = [each.shape for each in carried]
+        shapes = [tuple(each.shape) for each in carried]
         shapes += [(self.passes, *each.shape) for each in self._collected]
         results = torch.onnx.ops.symbolic_multi_out(
             f"{MARKER_DOMAIN}::Exit",

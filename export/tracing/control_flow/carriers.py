@@ -238,6 +238,7 @@ class Appended(Carrier):
         self._latest: Carrier = Fixed(self._initial[len(self._older) :])
         self._size: Carrier = Counter(0, added)  # How many elements the loop has added.
         self._start: list[Any] | None = None
+        self._body: Body | None = None
 
     def _ordered(self, items: Any) -> list[Any]:
         return list(items)[:: -1 if self._at_front else 1]

@@ -69,7 +69,10 @@ def _functions(frames: list[FrameType]) -> frozenset[FunctionType]:
     """
     files = {frame.f_code.co_filename for frame in frames}
     spaces = {id(frame.f_globals): frame.f_globals for frame in frames}
-    pending = [*frames, *(value for space in spaces.values() for value in space.values())]
+    pending: list[Any] = [
+        *frames,
+        *(value for space in spaces.values() for value in space.values()),
+    ]
     seen: dict[int, Any] = {}
     while pending:
         if id(value := pending.pop()) in seen:

@@ -1,7 +1,7 @@
 """A function mode that lets PyTorch's functions take symbolic indices and lists of steps."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -189,7 +189,7 @@ def _is_last(part: Any) -> bool:
 
 def patches() -> Iterator[tuple[Any, str, Any]]:
     """Yields an owner, an attribute and its value during a trace."""
-    original = SymBool.__bool__
+    original: Callable[[SymBool], bool] = SymBool.__bool__
 
     def test(self: SymBool) -> bool:
         flow = ACTIVE.get()

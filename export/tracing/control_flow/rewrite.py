@@ -118,6 +118,21 @@ def _template(text: str, at: Any, **parts: Any) -> Any:
     return Filler().visit(tree).body
 
 
+def _with_one_return(body: list[ast.stmt]) -> list[ast.stmt]:
+    """If a function ends in a loop and a `return`, turns a `return` in the loop into a `break`."""
+    *before, loop, last = [ast.Pass(), *body] if len(body) == 1 else body
+    if not isinstance(loop, ast.For | ast.While) or not isinstance(last, ast.Return):
+        return body
+    early = [each for each in _own_nodes(loop.body) if isinstance(each, ast.Return)]
+    sides = [each.body for each in _own_nodes(loop.body, False) if isinstance(each, ast.If)]
+    side = next((each for each in sides if each[-1:] == early), None)
+    if side is None or not (early[0].value and last.value) or _has((ast.With, ast.Try), [loop]):
+        return body
+    side[-1:] = _template("_rnnx_early = True; break", early[0])
+    text = "_rnnx_early = False\nLOOP\n_rnnx_to = EARLY if _rnnx_early else LATE\nreturn _rnnx_to"
+    return [*before, *_template(text, loop, LOOP=[loop], EARLY=early[0].value, LATE=last.value)]
+
+
 def _scope(names: Iterable[str]) -> str:
     return f"lambda: [{', '.join(sorted(names))}]"
 
@@ -130,7 +145,7 @@ class _Rewriter(ast.NodeTransformer):
         self._depth = 0
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        inner = _Rewriter()
+        inner, node.body = _Rewriter(), _with_one_return(node.body)
         shared = [n for each in ast.walk(node) if type(each) is ast.Nonlocal for n in each.names]
         inner._mentions = _names(node) + collections.Counter(shared)
         node.body = inner._block(node.body)

@@ -65,7 +65,7 @@ def _reads(node: ir.Node) -> list[ir.Value]:
 
 def _remove_dead_nodes(graph: ir.Graph) -> None:
     """Removes what no output needs. An `Exit` keeps None in place of each unneeded input."""
-    following = {}
+    following: dict[ir.Value | None, ir.Value | None] = {}
     for node in _markers(graph, "Exit"):
         count = node.attributes.get_int("carried", 0)
         following |= dict(zip(node.inputs[1 : 1 + count], node.inputs[1 + count :], strict=False))
@@ -87,7 +87,7 @@ def _remove_dead_nodes(graph: ir.Graph) -> None:
             graph.remove(node)
         elif _is_marker(node, "Exit"):
             count = node.attributes.get_int("carried", 0)
-            keys = [*node.inputs[1 : 1 + count] * 2, *node.outputs[count:]]
+            keys = [*list(node.inputs[1 : 1 + count]) * 2, *node.outputs[count:]]
             for place, key in enumerate(keys, 1):
                 if key not in needed:
                     node.replace_input_with(place, None)

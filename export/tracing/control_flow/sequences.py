@@ -133,7 +133,7 @@ class End:
 
 _UNSEEN_USE = (
     "uses a list of steps in a way that export cannot follow. Loop over it with `for`, in a "
-    "function that has a source file and neither yields nor returns from the loop, or stack it"
+    "function that has a source file and does not yield or return in the loop, or stack it"
 )
 
 
@@ -189,7 +189,7 @@ def as_run(items: Sequence[Any]) -> Run:
     if any(run.element is UNAVAILABLE for run in runs):
         return Run(length(items), UNAVAILABLE)
     element = tree_map(joined, *(part.element if isinstance(part, Run) else part for part in parts))
-    bounds = [run.most for run in runs]
+    bounds: list[Size] = [run.most for run in runs]
     known = all(bound is not None for bound in bounds)
     return Run(length(items), element, len(parts) - len(runs) + sum(bounds) if known else None)
 

@@ -106,10 +106,12 @@ def reads_all_steps(gru, x):
     return gru(torch.stack(steps, 1))[0]
 
 
-def returns_from_a_loop(gru, x):
-    for t in range(x.size(1)):
-        if t == x.size(1) - 1:
-            return gru(x)[0][:, t]
+def yields_from_a_loop(gru, x):
+    def steps():
+        for t in range(x.size(1)):
+            yield x[:, t]
+
+    return gru(torch.stack([*steps()], 1))[0]
 
 
 def sides_differ(gru, x):
@@ -124,7 +126,7 @@ def sides_differ(gru, x):
     ("function", "line", "remedy"),
     [
         (reads_all_steps, "steps.append", "Keep a running result"),
-        (returns_from_a_loop, "for t", "nor returns from inside the loop"),
+        (yields_from_a_loop, "for t", "does not yield or return in the loop"),
         (sides_differ, "if steps", "pad the smaller"),
     ],
 )

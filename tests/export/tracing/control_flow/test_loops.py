@@ -1,5 +1,7 @@
 """Python's loops and branches export unchanged, and agree with the module at other sizes."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -14,6 +16,14 @@ from support.looped_models import BRANCHES, DECODERS, LOOPS, Layers, without_the
 from support.user_models import features, features_and_lengths
 
 pytestmark = pytest.mark.slow
+# An export of a loop takes several seconds, so one spelling of each kind runs by default.
+USUAL = {"state_starts_as_none", "writes_into_a_tensor", "on_the_input", "until_all_end"}
+EVERY = "RNNX_EVERY_LOOP"
+
+
+def spellings(names):
+    skip = pytest.mark.skipif(not os.environ.get(EVERY), reason=f"set {EVERY}=1 to run it")
+    return [name if name in USUAL else pytest.param(name, marks=skip) for name in names]
 
 
 def exported(function, folder, example=None):
@@ -27,7 +37,7 @@ def graph_of(path):
     return onnx.load(path / "model.onnx").graph
 
 
-@pytest.mark.parametrize("name", [name for name in LOOPS if name != "viterbi_by_rows"])
+@pytest.mark.parametrize("name", spellings(n for n in LOOPS if n != "viterbi_by_rows"))
 def test_a_loop_gives_what_python_does_at_other_sizes(name, tmp_path):
     module, example, path = exported(LOOPS[name], tmp_path)
     assert not read_bundle(path).manifest.obstacles.keys() & {"batch", "trt"}
@@ -45,7 +55,7 @@ def test_lists_of_tags_become_a_per_step_output_and_rows_are_still_batched(tmp_p
     assert [each.tolist() for each in tags] == wanted
 
 
-@pytest.mark.parametrize("name", BRANCHES)
+@pytest.mark.parametrize("name", spellings(BRANCHES))
 def test_a_branch_on_a_value_gives_each_row_what_it_gets_alone(name, tmp_path):
     module, example, path = exported(BRANCHES[name], tmp_path)
     reason = read_bundle(path).manifest.obstacles.get("batch", "")
@@ -53,7 +63,7 @@ def test_a_branch_on_a_value_gives_each_row_what_it_gets_alone(name, tmp_path):
     assert_rows_match(rnnx.load(path), path, module, example, [*range(1, 20), 40])
 
 
-@pytest.mark.parametrize("name", [*DECODERS, "without_the_end"])
+@pytest.mark.parametrize("name", spellings([*DECODERS, "without_the_end"]))
 def test_a_decoder_ends_each_row_as_it_does_alone_and_pads_it(name, tmp_path):
     is_single = name == "without_the_end"
     function = without_the_end if is_single else DECODERS[name]

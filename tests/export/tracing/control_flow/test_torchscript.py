@@ -48,7 +48,26 @@ class Packed(nn.Module):
         return pad_packed_sequence(steps, batch_first=True)[0], state[0]
 
 
+def smoothed(x: torch.Tensor, rate: float = 0.5):
+    h, steps = x[:, 0], []
+    for t in range(x.size(1)):
+        h = rate * h + x[:, t]
+        steps.append(h)
+    return torch.stack(steps, 1)
+
+
+class CallsAFunction(nn.Module):
+    def __init__(self):
+        super().__init__()
+        scripted = torch.jit.script(smoothed)
+        self.call = lambda x: scripted(x.tanh())
+
+    def forward(self, x):
+        return self.call(x)
+
+
 KINDS = {
+    "function": (CallsAFunction, features),
     "traced": (lambda: torch.jit.trace(Plain().eval(), features(3, 7)), features),
     "submodule": (lambda: nn.Sequential(torch.jit.script(Looped()), nn.Tanh()), features),
     "packed": (lambda: torch.jit.script(Packed()), features_and_lengths),
