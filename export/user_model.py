@@ -16,11 +16,11 @@ from rnnx.export.parity.model_oracle import AS_TRACED, SourceOracle
 from rnnx.export.parity.probes import Draw, Probe, full_probe, probes
 from rnnx.export.proof import proven_bundle
 from rnnx.export.samples import example_probes
-from rnnx.export.signature.axes import with_batch_axis
 from rnnx.export.signature.input_roles import find_inputs
 from rnnx.export.signature.limits import LimitFinder, lowered
 from rnnx.export.signature.output_shapes import find_outputs
 from rnnx.export.signature.padding_leaks import check_rows_are_independent, with_padding_behaviour
+from rnnx.export.signature.stated_axes import with_batch_axis
 from rnnx.export.signature.value_ranges import ValueRanges
 from rnnx.export.sources.base import InputRejected, RowsNotSeparate, SourceModel
 from rnnx.runtime.bundle.manifest import Limits, Manifest, Padding
@@ -152,9 +152,9 @@ class UserModelExport:
         try:
             bundle = proven_bundle(gate, self.graph, manifest.precision)
         except ParityError:
-            if (limits := self._on_traced_side(oracle, manifest.limits, traced)) is None:
+            if (narrower := self._on_traced_side(oracle, manifest.limits, traced)) is None:
                 raise
-            return self._proven(graph, replace(manifest, limits=limits), traced, samples)
+            return self._proven(graph, replace(manifest, limits=narrower), traced, samples)
         if obstacle:
             _log.warning("the bundle runs one row at a time, which is slower: %s", obstacle)
         return bundle

@@ -14,8 +14,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rnnx.export.signature.axes import AxisFinder, complete_axes, parse_axes
+from rnnx.export.signature.axes import AxisFinder
 from rnnx.export.signature.role_evidence import RoleEvidence
+from rnnx.export.signature.stated_axes import complete_axes, parse_axes
 from rnnx.export.signature.value_ranges import ValueRanges
 from rnnx.export.sources.base import SourceModel
 from rnnx.runtime.bundle.manifest import Role, TensorSpec

@@ -8,8 +8,9 @@ from torch import nn
 
 from rnnx.export.options import ExportOptions
 from rnnx.export.sources.base import SourceModel
+from rnnx.export.sources.copying import private_copy
 from rnnx.export.sources.onnx.source import OnnxSource
-from rnnx.export.sources.torch_module import ModuleSource, private_copy
+from rnnx.export.sources.torch_module import ModuleSource
 from rnnx.export.sources.user_code import ORIGINS
 from rnnx.models.base import RecurrentModel
 from rnnx.runtime.errors import InputError

@@ -18,58 +18,27 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from rnnx.export.parity import layer_diff
 from rnnx.export.parity.probes import Feed, Probe
 from rnnx.export.sources.arguments import Arguments, InputSlot, as_argument, graph_dtype
 from rnnx.export.sources.base import InputAxis, InputRejected, SourceModel
+from rnnx.export.sources.copying import private_copy
 from rnnx.export.sources.kept_state import Attributes, KeptState, attributes, differing
 from rnnx.export.sources.known_values import KnownValues
 from rnnx.export.sources.one_row import OneRow, unit_axis
 from rnnx.export.sources.rows_alone import RowsAlone
 from rnnx.export.sources.run_mode import RunMode
-from rnnx.export.sources.torchscript import translations
 from rnnx.export.sources.tracebacks import call_user_code, describe_error
-from rnnx.export.sources.user_code import unwrapped
 from rnnx.export.tracing.control_flow.observation import Observation, observe
 from rnnx.export.tracing.trace import Forward, Trace
 from rnnx.runtime.bundle.manifest import Limits, Manifest
-from rnnx.runtime.errors import InputError, first_line
+from rnnx.runtime.errors import InputError
 
 _log = logging.getLogger("rnnx")
 
 # Rows and steps differ, so that axes can be told apart. A convolution may need more steps than 7.
 _EXAMPLE_ROWS, _EXAMPLE_STEPS = 3, (7, 29, 211, 512, 2003, 16000)
-
-
-def private_copy(module: nn.Module) -> Any:
-    """Returns a deep copy of the module on the CPU, in float32 and in eval mode."""
-    module = unwrapped(module)
-    if any(map(_is_quantized, module.modules())):
-        raise InputError(
-            "the module is quantized, and PyTorch's quantized layers cannot be exported; export "
-            "the float module that it was made from, with --precision int8 if you want int8"
-        )
-    # A tensor left by an earlier call or a pruning hook has autograd history; deepcopy refuses it.
-    held = [leaf for part in module.modules() for leaf in tree_leaves(vars(part))]
-    memo = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-    try:
-        module = copy.deepcopy(module, {**memo, **translations(module)})
-        module.to("cpu", torch.float32)  # A module's override may return nothing.
-        module.eval()
-    except Exception as error:  # A module may hold anything.
-        raise InputError(
-            f"the module cannot be copied ({first_line(error)}); "
-            "load its state dict into a new one, and export that"
-        ) from error
-    return module
-
-
-def _is_quantized(layer: nn.Module) -> bool:
-    """Returns whether this is a `torch.ao` layer, with its weights packed in an opaque object."""
-    packed = any(isinstance(value, torch.ScriptObject) for value in vars(layer).values())
-    return packed and type(layer).__module__.startswith("torch.ao.")
 
 
 class ModuleSource(SourceModel):

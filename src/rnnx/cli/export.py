@@ -78,7 +78,8 @@ def command(
 
     stated = _pairs(axes, "--axes as INPUT=AXES, as in x=time,batch")
     states = _pairs(state, "--state as INPUT=OUTPUT, as in hidden=output_1")
-    definition, names = tokenizer and read_text(tokenizer), labels and read_labels(labels)
+    definition = read_text(tokenizer) if tokenizer else None
+    names = read_labels(labels) if labels else None
     name = model.rpartition(":")[0]
     from_code, from_onnx = name.lower().endswith(".py"), model.lower().endswith(".onnx")
     if model.lower().endswith(".py"):

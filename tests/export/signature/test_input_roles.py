@@ -12,8 +12,9 @@ from rnnx.export import export_model
 from rnnx.export.options import ExportOptions
 from rnnx.export.signature.input_roles import find_inputs
 from rnnx.export.signature.value_ranges import ValueRanges
+from rnnx.export.sources.copying import private_copy
 from rnnx.export.sources.onnx.source import OnnxSource
-from rnnx.export.sources.torch_module import ModuleSource, private_copy
+from rnnx.export.sources.torch_module import ModuleSource
 
 from support.comparing import assert_padded_matches
 from support.user_models import pack, real

@@ -10,7 +10,8 @@ import rnnx
 from rnnx.export import export_model
 from rnnx.export.signature.input_roles import find_inputs
 from rnnx.export.signature.value_ranges import ValueRanges
-from rnnx.export.sources.torch_module import ModuleSource, private_copy
+from rnnx.export.sources.copying import private_copy
+from rnnx.export.sources.torch_module import ModuleSource
 from rnnx.runtime.bundle.reader import read_bundle
 
 from support.comparing import assert_close, results
