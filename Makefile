@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # Python compiles a module when it is first imported, which is quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint install-all fuzz gpu-check gpu-kit bench bench-serve
+.PHONY: demo test lint install-all fuzz gpu-check gpu-kit bench bench-layers bench-streams bench-serve
 .PHONY: test-slow test-slow-python test-native test-sanitizers test-processors test-installs
 .PHONY: test-gpu-rehearsal
 
@@ -70,6 +70,13 @@ gpu-kit:
 
 bench: .venv/.rnnx .venv/.bench
 	$(BIN)/python -m rnnx.benchmarks --data ../shared/data --out build/bench
+
+bench-layers: .venv/.rnnx
+	$(BIN)/python -m rnnx.benchmarks.layers
+
+bench-streams: .venv/.rnnx
+	$(PIP) --no-deps silero-vad==6.3
+	$(BIN)/python -m rnnx.benchmarks.streams --out build/bench
 
 bench-serve: .venv/.rnnx .venv/.serve $(BIN)/tritonserver
 	$(BIN)/python -m rnnx.benchmarks.serving --out build/bench
