@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import SymBool, SymInt, Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from rnnx.export.sources.tracebacks import Line, is_user_frame
 from rnnx.export.tracing.control_flow.context import ACTIVE, Hopeless, Restart, Unsupported, current
@@ -43,11 +44,16 @@ class Attempt:
         self.on_chosen: Callable[[], object] = lambda: None
 
     def __enter__(self) -> Any:
+        mode = get_proxy_mode() if self._catches else None
+        self._modules: dict[str, Any] = mode.tracer.module_stack if mode else {}
+        self._depth = len(self._modules)
         return self._element
 
     def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> bool:
         if self._catches and isinstance(error, Exception | Restart):
             self.error = error
+            while len(self._modules) > self._depth:  # The tracer still counts these as running.
+                self._modules.popitem()
         return self.error is not None
 
     def leave(self, at_once: bool) -> None:
