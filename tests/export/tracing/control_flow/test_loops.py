@@ -18,6 +18,8 @@ from support.user_models import features, features_and_lengths
 pytestmark = pytest.mark.slow
 # An export of a loop takes several seconds, so one spelling of each kind runs by default.
 USUAL = {"state_starts_as_none", "writes_into_a_tensor", "on_the_input", "until_all_end"}
+# TensorRT takes no loop whose count comes from data, or in which a shape changes.
+NOT_ON_TENSORRT = {"up_to_the_longest", "attends_to_earlier_inputs", "by_rows"}
 EVERY = "RNNX_EVERY_LOOP"
 
 
@@ -40,7 +42,9 @@ def graph_of(path):
 @pytest.mark.parametrize("name", spellings(n for n in LOOPS if n != "viterbi_by_rows"))
 def test_a_loop_gives_what_python_does_at_other_sizes(name, tmp_path):
     module, example, path = exported(LOOPS[name], tmp_path)
-    assert not read_bundle(path).manifest.obstacles.keys() & {"batch", "trt"}
+    obstacles = read_bundle(path).manifest.obstacles
+    assert "batch" not in obstacles
+    assert "trt" not in obstacles or name in NOT_ON_TENSORRT
     assert any(node.op_type == "Scan" for node in graph_of(path).node) == (name != "in_one_block")
     for shape in (1, 1), (2, 2), (4, 6), (3, 37):
         assert_padded_matches(rnnx.load(path), path, module, example(*shape))
@@ -48,7 +52,7 @@ def test_a_loop_gives_what_python_does_at_other_sizes(name, tmp_path):
 
 def test_lists_of_tags_become_a_per_step_output_and_rows_are_still_batched(tmp_path):
     module, _, path = exported(LOOPS["viterbi_by_rows"], tmp_path)
-    assert not read_bundle(path).manifest.obstacles.keys() & {"batch", "trt"}
+    assert "batch" not in read_bundle(path).manifest.obstacles
     rows = [torch.randn(length, 5) for length in (9, 1, 23, 2)]
     tags = rnnx.load(path).run([row.numpy() for row in rows])["output"]
     wanted = [module(row[None], torch.tensor([len(row)]))[0] for row in rows]
