@@ -78,7 +78,9 @@ __device__ __forceinline__ void send(int rank, unsigned* target, unsigned word, 
       : "memory");
 }
 
-// Waits until the barrier has left the phase of this parity.
+// Waits until the barrier has left the phase of this parity. The bytes lie in this block's own
+// shared memory, so it acquires at the block's scope. The cluster's scope would also empty the L1
+// cache.
 __device__ __forceinline__ void await_phase(unsigned* barrier, unsigned parity) {
   for (unsigned ended = 0; !ended;) {
     asm volatile(
