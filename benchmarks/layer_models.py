@@ -67,7 +67,7 @@ class Denoiser(nn.Module):
 
 
 class PlainDenoiser(Denoiser):
-    """Has `nn.RNN` layers, which our kernels leave alone, so rnnx can only add to its time."""
+    """Has `nn.RNN` layers, whose steps are the cheapest, so all else in a call counts for most."""
 
     def __init__(self, units: int) -> None:
         super().__init__(units)
@@ -102,7 +102,7 @@ SHAPES = (
     Shape("BiLSTM 256", LineReader, 32, 256, ((1, 64), (16, 64)), ((16, 64),)),
     Shape("2 x GRU 256", Denoiser, 64, 256, ((1, 200), (64, 1)), ((16, 200),)),
 )
-# These have the least to gain: short calls, narrow layers, and no layer of ours at all.
+# These have the least to gain: short calls, narrow layers, and the cheapest cell.
 HARD_SHAPES = (
     Shape("2 x GRU 24", Denoiser, 64, 24, ((1, 400), (32, 50))),
     Shape("2 x RNN 128", PlainDenoiser, 64, 128, ((1, 100), (128, 1), (32, 50))),

@@ -75,7 +75,7 @@ def _drafts(bundle: Bundle, precision: str) -> Iterator[Bundle]:
                 files[KERNEL_GRAPH] = graph.file(arithmetic)
                 yield Bundle(replace(manifest, kernels=kernels), files)
         elif precision == "int8":
-            raise Unavailable("it is for LSTM and GRU layers that rnnx's own kernels run")
+            raise Unavailable("it is for recurrent layers that rnnx's own kernels run")
         else:
             yield Bundle(replace(manifest, kernels=None), files)
 

@@ -39,7 +39,7 @@ def prove_kernels(
         _log.info("rows of unequal lengths cannot run together\n%s", exact.failure)
     graph = variants.kernel_graph(variants.rewritable)
     if not graph.layers and not graph.products:
-        return KernelProof("; ".join(graph.obstacles) or "the model has no LSTM or GRU layer")
+        return KernelProof("; ".join(graph.obstacles) or "the model has no LSTM, GRU or RNN layer")
     if (exact := check(graph.exact(), "fp32")).passed:
         return _in_precision(graph, exact, variants, precision, check, lengths=False)
     _log.warning(

@@ -55,7 +55,7 @@ def with_kernels(gate: Gate, draft: Bundle, variants: Variants) -> tuple[Bundle,
     if manifest.precision == "int8" and manifest.network is None:
         if proof.column is None or (proof.kernels and not proof.kernels["layers"]):
             raise InputError(
-                "int8 is for the LSTM and GRU layers that rnnx's own kernels run, and "
+                "int8 is for the recurrent layers that rnnx's own kernels run, and "
                 f"{proof.obstacle or 'the model has none'}; export in fp32"
             )
         if proof.file is None:

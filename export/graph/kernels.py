@@ -1,4 +1,4 @@
-"""Puts our own operator in the place of `LSTM` and `GRU` nodes. See docs/kernels-in-graphs.md."""
+"""Puts our own operator in the place of recurrent nodes. See docs/kernels-in-graphs.md."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,12 @@ from rnnx.export.graph.layer_names import layer_of
 DOMAIN, OPERATOR = "rnnx", "Recurrence"
 
 _FLOAT = ir.DataType.FLOAT
-_ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
+# For each kind of node, the operator's cells and their activations. The first is ONNX's default.
+_CELLS = {
+    "LSTM": {"lstm": ["sigmoid", "tanh", "tanh"]},
+    "GRU": {"gru": ["sigmoid", "tanh"]},
+    "RNN": {"tanh": ["tanh"], "relu": ["relu"]},
+}
 
 
 class Swap(NamedTuple):
@@ -47,14 +52,21 @@ def set_arithmetic(model: ir.Model, arithmetic: str) -> None:
             node.attributes["arithmetic"] = ir.AttrString("arithmetic", arithmetic)
 
 
+def _cell(layer: Layer) -> str | None:
+    """Returns the operator's cell that has the node's activations in each direction, if any has."""
+    given = [name.lower() for name in layer.attributes.get("activations", ())]
+    for cell, usual in _CELLS[layer.node.op_type].items():
+        if given in ([], usual, 2 * usual):
+            resets_first = cell == "gru" and not layer.attributes.get("linear_before_reset")
+            return "gru-reset-first" if resets_first else cell
+    return None
+
+
 def _obstacle(layer: Layer) -> str | None:
-    usual, attributes = _ACTIVATIONS.get(layer.node.op_type), layer.attributes
-    if usual is None:
-        return "is neither an LSTM nor a GRU"
+    attributes = layer.attributes
     if layer.dtype not in (_FLOAT, ir.DataType.FLOAT16):
         return f"computes in {layer.dtype.name.lower()}"
-    given = [name.lower() for name in attributes.get("activations", ())]
-    if given and given != usual * len(layer.backward):
+    if _cell(layer) is None:
         return f"has the activations {', '.join(attributes['activations'])}"
     if layer.peepholes is not None:
         return "has peepholes"
@@ -88,9 +100,8 @@ def _replace(layer: Layer, layouts: Layouts) -> str:
     inputs += [single(layer.bias) or op.Constant(value=ir.tensor(zeros)), layer.lengths]
     inputs += [single(state) for state in (*layer.initial_states, None)[:2]]
     inputs += [op.cast(lookup[1], ir.DataType.INT64)] if lookup else []
-    resets_first = node.op_type == "GRU" and not layer.attributes.get("linear_before_reset")
     attributes = {
-        "cell": "gru-reset-first" if resets_first else node.op_type.lower(),
+        "cell": _cell(layer),
         "direction": layer.attributes.get("direction", "forward"),
         "arithmetic": "fp32",
         "input_axes": source.axes,

@@ -18,7 +18,7 @@ constexpr float kLargestFeature = 1e32f;
 // be larger than this. They then project the embeddings at run time, with identical results.
 constexpr size_t kTableBudgetBytes = size_t{256} << 20;
 
-enum class Cell { lstm, gru };
+enum class Cell { lstm, gru, tanh, relu };  // Only the CPU runs the last two, the plain RNNs.
 enum class Head { attention, final_state, steps };
 
 // The arithmetic of int8 or, for the last, of fp16; see docs/native.md. Bundles passed their gate
@@ -55,6 +55,7 @@ struct LayerShape {
   // No description sets these, and only the CPU runs them.
   bool reverse = false;      // The only direction runs backward.
   bool reset_first = false;  // A GRU resets its state before the product, not after it.
+  float largest_state = 1;   // The limit on a hidden state.
 };
 
 struct Layer : LayerShape {

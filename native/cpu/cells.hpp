@@ -111,6 +111,29 @@ template <typename Fit>
       });
 }
 
+// A plain RNN has one gate, so its slices lie end to end. Both kinds pass a NaN on.
+template <typename Fit>
+[[gnu::flatten]] void tanh_rnn(const Step& step) {
+  run_passes(step, [&](const Row& row) {
+    const auto gate = [&](size_t j) { return load(row.input + j) + load(row.recurrent + j); };
+    for_powers<Fit>(
+        step.bounds[0], row.end, [&](size_t j, size_t) { return gate(j) * (2 * kLog2E); },
+        [&](size_t j, const Power* e) {
+          const Vec x = gate(j);
+          row.emit(j, x == x ? e->minus_one() / e->plus_one() : x);
+        });
+  });
+}
+
+[[gnu::flatten]] void relu_rnn(const Step& step) {
+  run_passes(step, [&](const Row& row) {
+    for (size_t j = step.bounds[0]; j < row.end; j += kLanes) {
+      const Vec x = load(row.input + j) + load(row.recurrent + j);
+      row.emit(j, x < 0 ? Vec{} : x);
+    }
+  });
+}
+
 template <typename Fit>
 [[gnu::flatten]] void reset(const Step& step) {
   for (size_t r = 0; r < step.rows; ++r) {

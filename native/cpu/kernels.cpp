@@ -8,7 +8,8 @@
 namespace rnnx::cpu {
 
 template <typename Fit>
-static constexpr Activations kActivations = {lstm<Fit>, gru<Fit>, reset<Fit>, attend<Fit>};
+static constexpr Activations kActivations = {
+    {lstm<Fit>, gru<Fit>, tanh_rnn<Fit>, relu_rnn}, reset<Fit>, attend<Fit>};
 
 const Kernels RNNX_ISA = {RNNX_NAME,           kLanes,
                           kTileVectors,        matmul,

@@ -73,8 +73,7 @@ struct Step {
 };
 
 struct Activations {
-  void (*lstm)(const Step& step);
-  void (*gru)(const Step& step);
+  void (*cells[4])(const Step& step);  // These are in the order of Cell.
   // A GRU that resets first takes two calls, with a product between them. This one leaves the reset
   // state in `h`.
   void (*reset)(const Step& step);

@@ -102,9 +102,9 @@ PackedNetwork::PackedNetwork(const Network& network, const Kernels& kernels,
   for (const Layer& layer : network.layers) {
     Quantized quantized;
     if (integers) {
-      // A hidden state lies within 1, and the sum of two directions within 2.
+      // The sum of two directions' hidden states lies within 2.
       quantized = {Rounding{network.quantization, layers.empty() ? signature.largest : 2},
-                   Rounding{network.quantization, 1}};
+                   Rounding{network.quantization, layer.largest_state}};
       // Embeddings are projected in fp32, whether at load or at run time.
       if (layers.empty() && network.embedding) quantized.input.reset();
     }

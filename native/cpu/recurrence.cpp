@@ -28,7 +28,7 @@ void Recurrence::start(const PackedNetwork& network, size_t layer, size_t direct
   weights_ = &layer_->directions[direction];
   const size_t hidden = layer_->hidden;
   const bool lstm = layer_->cell == Cell::lstm;
-  cell_ = lstm ? activations_->lstm : activations_->gru;
+  cell_ = activations_->cells[size_t(layer_->cell)];
   steps_ = 0;
   carried_ = false;
   shared_start_ = !layer_->reset_first;

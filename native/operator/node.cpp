@@ -39,10 +39,21 @@ const T* values(const Tensor& tensor, const char* name, std::initializer_list<in
   return static_cast<const T*>(tensor.data);
 }
 
-// Returns a copy in PyTorch's order of gates: ifgo from ONNX's iofc, or rzn from its zrh.
-std::vector<float> reordered(const float* gates, bool lstm, size_t gate_size) {
+Cell cell_named(std::string_view name) {
+  constexpr Cell kCells[] = {Cell::lstm, Cell::gru, Cell::gru, Cell::tanh, Cell::relu};
+  return kCells[choose("cell", name, {"lstm", "gru", "gru-reset-first", "tanh", "relu"})];
+}
+
+// Returns ONNX's gates in PyTorch's order: ifgo from iofc, or rzn from zrh.
+std::vector<size_t> gate_order(Cell cell) {
+  if (cell == Cell::lstm) return {0, 2, 3, 1};
+  if (cell == Cell::gru) return {1, 0, 2};
+  return {0};
+}
+
+std::vector<float> reordered(const float* gates, Cell cell, size_t gate_size) {
   std::vector<float> copy;
-  for (const size_t gate : lstm ? std::vector<size_t>{0, 2, 3, 1} : std::vector<size_t>{1, 0, 2}) {
+  for (const size_t gate : gate_order(cell)) {
     copy.insert(copy.end(), gates + gate * gate_size, gates + (gate + 1) * gate_size);
   }
   return copy;
@@ -87,7 +98,7 @@ struct Node::Run {
 
 Node::Node(const Settings& settings, const cpu::Kernels& kernels, const Inputs& inputs)
     : settings_(settings),
-      lstm_(choose("cell", settings.cell, {"lstm", "gru", "gru-reset-first"}) == 0),
+      cell_(cell_named(settings.cell)),
       directions_(
           choose("direction", settings.direction, {"bidirectional", "forward", "reverse"}) ? 1 : 2),
       hidden_(size_of(inputs[kR], "recurrent weights", 3, 2)),
@@ -106,15 +117,16 @@ Node::Node(const Settings& settings, const cpu::Kernels& kernels, const Inputs& 
 }
 
 void Node::pack(const Inputs& inputs, const cpu::Kernels& kernels, size_t direction) {
-  const int64_t width = (lstm_ ? 4 : 3) * hidden_;
+  const int64_t width = std::ssize(gate_order(cell_)) * hidden_;
   const auto gates = size_t(width), hidden = size_t(hidden_), features = size_t(features_);
   const float* w = values<float>(inputs[kW], "input weights", {directions_, width, features_});
   const float* r = values<float>(inputs[kR], "recurrent weights", {directions_, width, hidden_});
   const float* b = values<float>(inputs[kBias], "biases", {directions_, 2 * width});
-  const auto input = reordered(w + direction * gates * features, lstm_, hidden * features),
-             recurrent = reordered(r + direction * gates * hidden, lstm_, hidden * hidden),
-             input_bias = reordered(b + 2 * direction * gates, lstm_, hidden),
-             recurrent_bias = reordered(b + (2 * direction + 1) * gates, lstm_, hidden);
+  multiplies_ = gates * (hidden + (settings_.embeds ? 0 : features));
+  const auto input = reordered(w + direction * gates * features, cell_, hidden * features),
+             recurrent = reordered(r + direction * gates * hidden, cell_, hidden * hidden),
+             input_bias = reordered(b + 2 * direction * gates, cell_, hidden),
+             recurrent_bias = reordered(b + (2 * direction + 1) * gates, cell_, hidden);
 
   Network network;
   network.signature.input_size = features;
@@ -124,10 +136,12 @@ void Node::pack(const Inputs& inputs, const cpu::Kernels& kernels, size_t direct
     network.embedding = values<float>(inputs[kSteps], "a table", {vocabulary_, features_});
   }
   Layer& layer = network.layers.emplace_back();
-  layer.cell = lstm_ ? Cell::lstm : Cell::gru;
+  layer.cell = cell_;
   layer.hidden = layer.width = hidden;
   layer.reverse = direction || settings_.direction == "reverse";
   layer.reset_first = settings_.cell == "gru-reset-first";
+  layer.largest_state =
+      kLargestFeature;  // The graph may give any first state, and ReLU has no bound.
   layer.directions = {{{input.data(), input_bias.data(), gates, features},
                        {recurrent.data(), recurrent_bias.data(), gates, hidden}}};
   const size_t index = choose("arithmetic", settings_.arithmetic, {"fp32", "int16", "equalized"});
@@ -178,7 +192,7 @@ void Node::make_outputs(Run& run, Host& host) const {
   const int64_t state[] = {directions_, rows, hidden_};
   run.last[0] = host.output(kLastHidden, state);
   run.last[1] = host.output(kLastCell, state);
-  if (!lstm_ && run.last[1]) refuse("asks for the cell state of a GRU");
+  if (cell_ != Cell::lstm && run.last[1]) refuse("asks for a cell state, which only an LSTM has");
 }
 
 void Node::run(const Inputs& inputs, Host& host) const {
@@ -189,7 +203,7 @@ void Node::run(const Inputs& inputs, Host& host) const {
 
   // Threads split the directions before the rows, which halves the weights that a core reads.
   const size_t directions = passes_.size();
-  const size_t worth = run.tokens * size_t(4 * hidden_ * hidden_) / kMultipliesPerPiece;
+  const size_t worth = run.tokens * multiplies_ / kMultipliesPerPiece;
   if (settings_.threads == 1 || !worth) {
     for (size_t d = 0; d < directions; ++d) run_rows(run, d, 0, run.rows);
     return;
@@ -221,7 +235,7 @@ void Node::run(const Inputs& inputs, Host& host) const {
 void Node::run_rows(const Run& run, size_t direction, size_t first, size_t end) const {
   const Pass& pass = *passes_[direction];
   std::unique_ptr<Pass::Workspace> work = pass.borrow();
-  const size_t hidden = size_t(hidden_), parts = lstm_ ? 2 : 1;
+  const size_t hidden = size_t(hidden_), parts = cell_ == Cell::lstm ? 2 : 1;
   const bool starts = run.first[0] || run.first[1], ends = run.last[0] || run.last[1];
   const auto own_state = [&](size_t row, size_t part) {
     return work->states.data() + ((row - first) * parts + part) * hidden;

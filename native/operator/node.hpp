@@ -1,4 +1,4 @@
-// An ONNX LSTM or GRU node, computed by the CPU kernels. See docs/kernels-in-graphs.md.
+// An ONNX LSTM, GRU or RNN node, computed by the CPU kernels. See docs/kernels-in-graphs.md.
 // Everything that it is given comes from a graph, which may be damaged, so it is all checked.
 #pragma once
 
@@ -89,8 +89,9 @@ class Node {
   void run_rows(const Run& run, size_t direction, size_t first, size_t end) const;
 
   const Settings settings_;
-  bool lstm_;
+  Cell cell_;
   int64_t directions_, hidden_, features_, vocabulary_ = 0;
+  size_t multiplies_ = 0;  // For one step of one row, in one direction.
   std::vector<std::unique_ptr<const Pass>> passes_;
 };
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rnnx
-from rnnx.benchmarks.layer_models import PlainDenoiser, SpeakerEncoder
+from rnnx.benchmarks.layer_models import SpeakerEncoder
 from rnnx.export import ParityError, export_model, proof
 from rnnx.runtime.bundle.manifest import KERNEL_LENGTHS
 from rnnx.runtime.bundle.reader import read_bundle
@@ -50,9 +50,9 @@ def test_a_graph_that_takes_lengths_and_does_not_heed_them_is_not_stored(monkeyp
 
 @pytest.mark.slow
 def test_int8_is_refused_if_no_layer_would_use_it(tmp_path):
-    example = torch.randn(3, 7, 64), torch.zeros(2, 3, 4)
-    with pytest.raises(rnnx.InputError, match="`rnn` is neither an LSTM nor a GRU; export in fp32"):
-        export_model(PlainDenoiser(4), tmp_path / "m", example=example, precision="int8", **LIMITS)
+    module, example = torch.nn.Linear(4, 2).eval(), (torch.randn(3, 7, 4),)
+    with pytest.raises(rnnx.InputError, match=r"int8 is for the recurrent layers.*export in fp32"):
+        export_model(module, tmp_path / "m", example=example, precision="int8", **LIMITS)
 
 
 @pytest.mark.slow

@@ -25,8 +25,6 @@ LEFT = {
     "LSTM with other activations": "has the activations HardSigmoid, ScaledTanh, Softsign",
     "LSTM of an odd width": "has peepholes",
     "GRU with a clip and no bias": "clips its gates",
-    "RNN": "is neither an LSTM nor a GRU",
-    "RNN with Relu": "is neither an LSTM nor a GRU",
 }
 
 
@@ -109,6 +107,35 @@ def test_a_lower_precision_is_near_and_stores_no_weight_again(precision, arithme
     assert_same(model, data, feed := node_feed(model, [3, 9, 6]), most)
     with pytest.raises(AssertionError):
         assert_same(model, data, feed, least)
+
+
+def test_a_plain_rnn_whose_directions_differ_is_left():
+    model = node_model("RNN", "bidirectional", activations=["Tanh", "Relu"])
+    assert swapped(model)[0].obstacles[0].endswith("has the activations Tanh, Relu")
+
+
+@pytest.mark.parametrize("name", ["RNN", "RNN with Relu"])
+def test_a_wide_plain_rnn_gives_a_lone_row_the_bits_that_it_has_in_a_batch(name):
+    model = node_model(units=70, **OPTIONS[name])
+    data, feed = swapped(model)[2], node_feed(model, [5, 2, 4])
+    assert_same(model, data, feed, 1e-4)
+    first = {name: each[:1] if name == "lengths" else each[:, :1] for name, each in feed.items()}
+    graph = Graph(data, 1, kernels=True)
+    np.testing.assert_array_equal(graph.run(first)[0], graph.run(feed)[0][:, :, :1])
+
+
+@pytest.mark.parametrize(("arithmetic", "atol"), [("int16", 0.02), ("equalized", 0.1)])
+@pytest.mark.parametrize("name", ["LSTM", "GRU", "RNN", "RNN with Relu"])
+def test_integers_do_not_round_away_a_state_beside_large_ones_that_cancel(name, arithmetic, atol):
+    model = node_model(**OPTIONS[name])
+    weights = numpy_helper.to_array(model.graph.initializer[1]).copy()
+    weights[..., 1] = -weights[..., 0]
+    model.graph.initializer[1].CopyFrom(numpy_helper.from_array(weights, "R"))
+    feed = node_feed(model, [1, 1, 1])
+    feed["h"][..., :2] = 5000
+    expected = Graph(model.SerializeToString(), 1).run(feed)[1]
+    got = Graph(swapped(model, "int8", arithmetic)[2], 1, kernels=True).run(feed)[1]
+    np.testing.assert_allclose(got[..., 2:], expected[..., 2:], rtol=0, atol=atol)
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
