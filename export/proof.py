@@ -87,6 +87,10 @@ def _tried_on_tensorrt(draft: Bundle, graph: ir.Model) -> Bundle:
         draft = draft.without(LOWERED_GRAPH)
         if any(node.op_type in ("Scan", "Loop", *RECURRENT) for node in graph.graph.all_nodes()):
             return _unsupported_by("trt", "it cannot compile a loop for a single row", draft)
+    scans = [node for node in graph.graph.all_nodes() if node.op_type == "Scan"]
+    if any(node.graph is not graph.graph for node in scans):
+        # This is one row's loop over time in a loop over the rows, which it never finishes either.
+        return _unsupported_by("trt", "it cannot compile a loop inside another", draft)
     if not (reason := why_not_buildable(draft)):
         return draft
     plain = draft.without(LOWERED_GRAPH)
