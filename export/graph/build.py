@@ -82,6 +82,7 @@ def traced_graph(module: nn.Module, example: tuple[Tensor, ...], **options: Any)
             options |= {"dynamo": True, "verbose": False, "optimize": False}
             program = torch.onnx.export(module, example, opset_version=OPSET, **options)
             assert program is not None
+            _keep_integers_unrounded(program.model)
             model: ir.Model = onnxscript.optimizer.optimize(
                 program.model, input_size_limit=FOLDED_ELEMENTS, output_size_limit=FOLDED_ELEMENTS
             )
@@ -122,6 +123,14 @@ def finished(model: ir.Model, manifest: Manifest) -> ir.Model:
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise InputError(f"the model's graph is not valid ONNX: {first_line(error)}") from error
     return model
+
+
+def _keep_integers_unrounded(model: ir.Model) -> None:
+    """Mends `math.ceil(size)`, which the exporter emits although ONNX rounds only floats."""
+    for node in model.graph.all_nodes():
+        value = node.inputs[0] if node.op_type in ("Ceil", "Floor", "Round") else None
+        if value is not None and value.dtype is not None and value.dtype.is_integer():
+            node.op_type = "Identity"
 
 
 def _cause(error: BaseException) -> str:

@@ -1,5 +1,7 @@
 """The ways that a model may come, other than as a `forward` of padded batches."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -175,7 +177,7 @@ def reads_constants(m, x):
     steps = m.gru(x)[0]
     if m.head.bias.abs().max() < 1e3:
         steps = steps * m.head.bias[0].item()
-    return steps.mean(torch.arange(0, 3, 2).tolist())
+    return steps.mean(torch.arange(0, 3, 2).tolist()) / math.ceil(2 * len(x))
 
 
 @slow
