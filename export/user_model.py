@@ -116,6 +116,7 @@ class UserModelExport:
         manifest, source = self.manifest, self._source
         if source.example_is_real:
             samples = [*example_probes(source.example, manifest, self.oracle), *samples]
+        self.real_probes = samples
         # The sizes differ and are above 1, or the tracer would tie the axes together or fix them.
         known = max(self._time.values(), default=1)
         steps = min(max(7, 2 * manifest.limits.min_length + 1), max(7, known))

@@ -11,6 +11,8 @@ import time as clock
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from rnnx.export.options import ExportOptions
 from rnnx.export.parity.probes import MOST_VALUES, Budget
 from rnnx.export.signature.output_shapes import MakeProbe
@@ -43,7 +45,9 @@ class LimitFinder:
             room = self._headroom(self._known) or 1
             budget = Budget(self._known, int(room * self._known))
             return Limits(wanted.max_batch, self._known, least), budget
-        least = 1 if self._accepts(1) else first_rejected_between(self._accepts, self._known, 1) + 1
+        # The deviation of a single step is NaN, for example.
+        usable = self._is_defined_on if self._is_defined_on(self._known) else self._accepts
+        least = 1 if usable(1) else first_rejected_between(usable, self._known, 1) + 1
         while not _gives_steps(outputs, 1, least):
             least += 1  # ONNX Runtime pools a row that is shorter than the window.
         most, budget = self._longest(wanted.max_length)
@@ -86,6 +90,13 @@ class LimitFinder:
         # The gate holds several copies of the outputs, and of nothing else.
         values = max(largest, 2 * sum(sizes), *(each.size for each in feed.values()))
         return self._rows * min(MOST_VALUES / values, _SECONDS_A_RUN / seconds)
+
+    def _is_defined_on(self, steps: int) -> bool:
+        try:
+            outputs = self._source.run(self._full(2, dict.fromkeys(self._time, steps)).feed)
+        except InputRejected:
+            return False
+        return all(values.size and not np.isnan(values).any() for values in outputs.values())
 
     def _accepts(self, steps: int) -> bool:
         return self._headroom(steps) is not None

@@ -227,7 +227,8 @@ def in_domain(session: Session, feed: Feed, made_up: Collection[str]) -> Feed:
     noise = {
         name: np.asarray(rng.standard_normal(feed[name].shape), np.float32)
         for name in feed
-        if name in made_up and feed[name].dtype.kind == "f"
+        # One number a row may be lengths, which must stay whole.
+        if name in made_up and feed[name].dtype.kind == "f" and feed[name].ndim > 1
     }
     with contextlib.suppress(InputRejected):
         if any(np.isnan(values).any() for values in session.values(feed | noise).values()):

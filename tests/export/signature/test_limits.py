@@ -9,8 +9,12 @@ from torch.utils._sympy.functions import CeilDiv, FloorDiv, IntTrueDiv, Mod, Rou
 
 import rnnx
 from rnnx.export import export_model
+from rnnx.export.options import ExportOptions
 from rnnx.export.parity.branch_shapes import branch_shapes
 from rnnx.export.signature import limits
+from rnnx.export.sources.copying import private_copy
+from rnnx.export.sources.torch_module import ModuleSource
+from rnnx.export.user_model import UserModelExport
 from rnnx.runtime.bundle.manifest import Limits
 from rnnx.runtime.bundle.reader import read_bundle
 
@@ -82,6 +86,13 @@ def test_rows_are_kept_to_the_traced_side_of_a_test_of_their_length(tmp_path):
     assert read_bundle(path).manifest.limits == Limits(256, 200, 3)
     with pytest.raises(rnnx.InputError, match="200"):
         rnnx.load(path).run([np.zeros((201, 2), np.float32)])
+
+
+def test_a_row_is_too_short_if_the_model_gives_nan_for_it():
+    module = private_copy(Scores(2, lambda steps: steps / steps.std(1, keepdim=True)))
+    options = ExportOptions.checked("fp32", None, 8, 20, None, None)
+    export = UserModelExport(ModuleSource(module, "", torch.randn(3, 7, 2)), options)
+    assert export.manifest.limits == Limits(8, 20, 2)
 
 
 @pytest.mark.parametrize(
