@@ -46,7 +46,7 @@ class Body:
         self.passes = 1 if count is None else at_least(self.most, 1)
         number = next(flow.numbers)
         self._counter = marker("Enter", [as_tensor(self.passes)], torch.int64, (), loop=number)
-        self.index = as_number(flow.origins.add_varying(self._counter))
+        self.index = as_number(flow.origins.unmixed(flow.origins.add_varying(self._counter)))
         torch._check(self.index >= 0)  # noqa: SLF001  It has no public name.
         self.loop = OpenLoop(number, self.index, self.most, self._is_masked or self._may_be_empty)
         self._handed_on: list[tuple[Tensor, Tensor]] = []
@@ -64,7 +64,7 @@ class Body:
         self.paths, leaving = paths, [path.attempt.left for path in paths]
         self.ends_early = any(leaving) or self._alive is not None
         self._conditions = [path.condition(by_row=any(leaving)) for path in paths]
-        self._active = self._counter < as_tensor(self.count) if self._is_masked else None
+        self._active = self._below_count(self._counter) if self._is_masked else None
         self.still_alive: Later = lambda: None
         if not self.ends_early:
             return
@@ -77,6 +77,10 @@ class Body:
         alive = self.carry(initial)
         self._active = alive if self._active is None else alive & self._active
         self.still_alive = self.hand_on(initial, alive, ~ends)
+
+    def _below_count(self, index: Tensor) -> Tensor:
+        """A count may be the whole batch's, as `lengths.max()` is. That alone mixes no rows."""
+        return current().origins.unmixed(index < as_tensor(self.count))
 
     def any_of(self, chosen: Sequence[bool]) -> Tensor:
         """Returns whether the pass takes one of these paths."""
@@ -96,7 +100,7 @@ class Body:
         def final() -> Any:
             last = self._results[place]
             if self._may_be_empty and not self._is_masked:
-                return select(as_tensor(self.count) > 0, last, initial)
+                return select(self._below_count(as_tensor(0)), last, initial)
             return last
 
         return final
@@ -122,7 +126,7 @@ class Body:
 
     def flags(self, chosen: Sequence[bool]) -> Later:
         """Returns, for each pass, 1 if it is not idle and takes one of these paths."""
-        taken = self.any_of(chosen) & (self._counter < as_tensor(self.count))
+        taken = self.any_of(chosen) & self._below_count(self._counter)
         return self.collect((taken if self._active is None else taken & self._active).long())
 
     def tally(self, chosen: Sequence[bool]) -> Later:

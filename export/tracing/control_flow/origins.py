@@ -53,6 +53,10 @@ class Origins:
         self._varying[id(tensor)] = tensor
         return tensor
 
+    def unmixed(self, tensor: Tensor) -> Tensor:
+        self._mixed.pop(id(tensor), None)
+        return tensor
+
     def varies(self, tensor: Tensor) -> bool:
         """Returns whether the tensor depends on the input, and not on the weights alone."""
         return id(tensor) in self._varying
