@@ -10,6 +10,7 @@ import orjson
 from rnnx.runtime.bundle.manifest import Manifest, TensorSpec
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.executor import Executor
+from rnnx.runtime.inputs.names import named_inputs
 from rnnx.runtime.inputs.padded import Restore, from_padded
 from rnnx.runtime.inputs.ragged import Array, Batch, Outputs
 from rnnx.runtime.inputs.rows import EMPTY
@@ -181,7 +182,7 @@ class Codec:
                 values = np.ndarray(shape, dtype, body, end + start)
             arrays[spec.name] = request.in_models_dtype(spec, values)
         self._check_reply_size(layout.output_bytes)
-        return arrays
+        return named_inputs(self._manifest, None, arrays, None)[0]
 
     def _check_reply_size(self, size: int) -> None:
         if size > self._max_reply:

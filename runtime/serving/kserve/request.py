@@ -3,7 +3,7 @@
 import array
 import math
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple, cast
 
@@ -38,6 +38,8 @@ _JSON_TYPES: dict[str, set[type]] = {  # By dtype kind.
     "U": {str},
 }
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
+_SCALAR_DTYPES = {"BOOL": "bool", "FP32": "float32", "FP64": "float32"}
+_CARRIED = ", besides any state, which the server carries for a sequence"
 _UNSUPPORTED = ("classification", "shared_memory_region")
 
 show = reprlib.repr  # Shortens a client's value so that an error can quote it.
@@ -98,7 +100,7 @@ def check_layout(manifest: Manifest, fields: dict[str, Any], is_chunk: bool = Fa
         inputs, binary_bytes = _check_text_input(entries)
         size = 0
     else:
-        inputs, binary_bytes, sizes = _check_inputs(manifest.inputs, entries, is_chunk)
+        inputs, binary_bytes, sizes = _check_inputs(manifest, entries, is_chunk)
         if is_chunk and sizes.setdefault("batch", 1) != 1:
             raise InputError(
                 f"a request of a sequence has one row, not {sizes['batch']}; "
@@ -147,15 +149,19 @@ def _binary_size(entry: dict[str, Any], name: str) -> int | None:
 
 
 def _check_inputs(
-    specs: list[TensorSpec], entries: list[Any], is_chunk: bool
+    manifest: Manifest, entries: list[Any], is_chunk: bool
 ) -> tuple[list[Input], int, dict[str, int]]:
     """Returns the inputs, the total bytes of the binary ones, and each dynamic axis's size."""
     inputs: dict[str, Input] = {}
     sizes: dict[str, int] = {}
-    end = 0
+    specs, end = manifest.inputs, 0
+    # A client of the original model also sends the scalars that the bundle has fixed.
+    fixed = [TensorSpec(name, "row", "int64", [1]) for name in manifest.constants]
     for entry in entries:
-        spec = _find_spec(entry, specs, "input")
+        spec = _find_spec(entry, specs + fixed, "input", _CARRIED if is_chunk else "")
         name, datatype = spec.name, entry.get("datatype")
+        if spec in fixed:
+            spec = replace(spec, dtype=_SCALAR_DTYPES.get(str(datatype), spec.dtype))
         if name in inputs:
             raise InputError(f"input {name} is given twice")
         if type(datatype) is not str or (dtype := _ACCEPTED[spec.dtype].get(datatype)) is None:
@@ -190,17 +196,20 @@ def _parameters(parent: dict[str, Any], where: str) -> dict[str, Any]:
     return parameters
 
 
-def _find_spec(entry: Any, specs: list[TensorSpec], kind: str) -> TensorSpec:
+def _find_spec(entry: Any, specs: list[TensorSpec], kind: str, note: str = "") -> TensorSpec:
     if type(entry) is not dict or type(entry.get("name")) is not str:
         raise InputError(f'each {kind} must be an object with a "name", not {show(entry)}')
     for spec in specs:
         if spec.name == entry["name"]:
             return spec
-    raise InputError(f"there is no {kind} {show(entry['name'])}; the model has {list_names(specs)}")
+    name = show(entry["name"])
+    raise InputError(f"there is no {kind} {name}; the model has {list_names(specs)}{note}")
 
 
 def _check_shape(spec: TensorSpec, shape: Any, sizes: dict[str, int]) -> tuple[int, ...]:
     """Validates an input's shape, and records its dynamic axes in `sizes` for later inputs."""
+    if shape == [] and spec.shape == [1]:
+        shape = [1]
     if type(shape) is list and len(spec.shape) == 1 and shape[1:] == [1]:
         shape = shape[:1]  # Triton has no scalars, so its clients send lengths as [batch, 1].
     if type(shape) is list and len(shape) == len(spec.shape):

@@ -14,6 +14,7 @@ import torch
 import rnnx
 
 from support.packages import installed
+from support.served import in_thread, tensors, through_tritonclient
 from support.shared_data import ROOT
 
 
@@ -119,3 +120,28 @@ def test_it_finds_the_speech_with_the_probabilities_of_the_packages_wrapper(
     model, frames = rnnx.load(tmp_path / "m.rnnx"), example.frames_of(samples)
     np.testing.assert_allclose(example.one_stream(model, frames), expected, atol=1e-5)
     np.testing.assert_allclose(example.many_streams(model, frames, 256)[0], expected, atol=1e-5)
+
+    # The package's own callers send the sample rate, which the bundle has fixed.
+    from tritonclient.http import InferenceServerClient, InferenceServerException
+
+    rates = [{}, {"sr": np.array([16000])}, {"sr": np.array([16000], np.int32)}]
+    with in_thread({"m": tmp_path / "m.rnnx"}, "ort") as server:
+        del server.app.endpoints[0].executor.engine.run  # The tap reads a time axis.
+        with InferenceServerClient(server.url) as client:
+
+            def speech(index, binary=True, **more):
+                arrays = {"input": frames[index][None], **more}
+                place = {} if "state" in more else {"sequence_id": 1, "sequence_start": not index}
+                return through_tritonclient(client, "m", arrays, binary, **place)["output"].item()
+
+            got = [speech(i, i % 2 == 0, **rates[i % 3]) for i in range(len(frames))]
+            np.testing.assert_allclose(got, expected, atol=1e-5)
+            for rate in rates:
+                first = speech(0, state=np.zeros((2, 1, 128), np.float32), **rate)
+                np.testing.assert_allclose(first, expected[0], atol=1e-5)
+            with pytest.raises(InferenceServerException, match="sr was fixed at 16000"):
+                speech(1, sr=np.array([8000]))
+        scalar = tensors(input=frames[:1], sr=np.array(16000))
+        scalar["parameters"] = {"sequence_id": 2, "sequence_start": True}
+        first = server.call("/v2/models/m/infer", scalar).outputs["output"]
+        np.testing.assert_allclose(first.item(), expected[0], atol=1e-5)
