@@ -87,8 +87,8 @@ class Executor:
         if (direct := self._direct) and (engine := self.engine):
             named, wanted = named_inputs(self.manifest, rows, inputs, outputs)
             if (arrays := direct.stacked(named)) and (sizes := direct.sizes(arrays)):
-                results: dict[str, Any]
-                results = cast(ArrayEngine, engine).run_arrays(arrays, sizes[0], sizes[1], wanted)
+                run = cast(ArrayEngine, engine).run_arrays
+                results = cast("dict[str, Any]", run(arrays, sizes[0], sizes[1], wanted))
                 for spec in self._per_step:
                     if spec.name in results:
                         results[spec.name] = [

@@ -1,5 +1,6 @@
 """`rnnx verify`: the reference check on each engine, with every outcome kept for the report."""
 
+import contextlib
 from dataclasses import dataclass
 
 from rnnx.runtime.bundle.reader import Bundle
@@ -41,6 +42,10 @@ def verify(bundle: Bundle, engine: str, options: Options) -> Verification:
             try:
                 paths = model.executor.paths()
                 found.comparisons.extend(check_references(bundle, model.engine, paths))
+                if bundle.manifest.stream:
+                    with contextlib.suppress(Unavailable):
+                        model.stream()  # The first stream pushes the references in pieces.
+                        found.targets[model.engine] += ", and as a stream"
             except EngineError as error:
                 found.errors[model.engine] = EngineError(str(error))
     return found

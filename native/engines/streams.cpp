@@ -1,5 +1,7 @@
 #include "engines/streams.hpp"
 
+#include <cmath>
+
 namespace rnnx {
 namespace {
 
@@ -53,7 +55,8 @@ class StatePassingSession : public Session {
 StreamForm::StreamForm(const Manifest& model) : whole(model.for_streams()), chunks(whole) {
   for (const Streaming::State& state : whole.stream->states) {
     const Spec& spec = whole.inputs[state.input];
-    states.push_back({state, state_bytes, spec.item * width_of(spec.dtype)});
+    const bool unbounded = state.input >= model.inputs.size() && model.network.empty();
+    states.push_back({state, state_bytes, spec.item * width_of(spec.dtype), unbounded});
     state_bytes += states.back().bytes;
   }
   chunks.outputs = model.outputs;
@@ -80,6 +83,10 @@ void StreamForm::check_state(const std::byte* saved) const {
   for (const State& state : states) {
     const Spec& spec = whole.inputs[state.input];
     const std::vector<std::byte> aligned(saved + state.start, saved + state.start + state.bytes);
+    if (state.unbounded && spec.dtype == RNNX_FLOAT32) {
+      const auto* values = reinterpret_cast<const float*>(aligned.data());
+      if (std::none_of(values, values + spec.item, [](float x) { return std::isnan(x); })) continue;
+    }
     try {
       check_row(whole, spec, 0, {aligned.data(), spec.dtype}, spec.item);
     } catch (const Error&) {

@@ -18,6 +18,8 @@ namespace rnnx {
 struct StreamForm {
   struct State : Streaming::State {
     size_t start, bytes;  // Its place in a stream's state.
+    // A graph's own states may pass any input's range, as a count does, or a pooling's padding.
+    bool unbounded;
   };
 
   explicit StreamForm(const Manifest& model);

@@ -92,7 +92,7 @@ class Batch:
 
     @property
     def rows(self) -> int:
-        return len(self.streams or next(iter(self.tensors.values()), ()))
+        return len(self.streams) or len(next(iter(self.tensors.values()), ()))
 
 
 @functools.lru_cache(4096)

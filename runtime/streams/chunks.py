@@ -22,11 +22,12 @@ class Chunks:
     def __init__(self, model: Manifest, streaming: Streaming) -> None:
         whole = model.for_streams
         self.frame, self._states = streaming.frame, streaming.states
+        least = -(-whole.limits.min_length // self.frame) * self.frame
         self.manifest = replace(
             whole,
             inputs=[spec for spec in model.inputs if spec.name not in streaming.states],
             outputs=model.outputs,
-            limits=replace(whole.limits, min_length=max(whole.limits.min_length, self.frame)),
+            limits=replace(whole.limits, min_length=least),
             stream=None,
             references=[],
         )

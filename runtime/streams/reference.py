@@ -47,7 +47,7 @@ def push_in_pieces(streams: Streams, batch: Batch) -> list[dict[str, Array]]:
     frame, least = streams.chunks.frame, manifest.limits.min_length
     steps = tensors[manifest.sequence.name]
     lengths = steps.lengths if isinstance(steps, Ragged) else np.ones(len(steps), np.int64)
-    ends = lengths - lengths % frame
+    ends = np.where(lengths >= least, lengths - lengths % frame, 0)
     cuts = np.where(ends >= 2 * least, least, ends)
     blank = streams.open().state
     opened = [

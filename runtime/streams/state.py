@@ -18,6 +18,8 @@ class StateLayout:
         self._manifest = model.for_streams
         self.specs = [spec for spec in self._manifest.inputs if spec.name in streaming.states]
         self.dtype = np.dtype([(s.name, s.dtype, s.item_shape) for s in self.specs], align=True)
+        # A graph's own states may pass any input's range, as a count does, or a pooling's padding.
+        self._unbounded = [] if model.network else streaming.lifted
         self.initial = bytes(self.dtype.itemsize)
 
     def arrays(self, record: bytes) -> dict[str, Array]:
@@ -42,9 +44,12 @@ class StateLayout:
                     f"the state {spec.name} has shape {list(values.shape)}, "
                     f"not {list(spec.item_shape)}; {remedy}"
                 )
+            row = values.reshape(1, *spec.item_shape)
+            as_is = spec in self._unbounded and row.dtype == spec.dtype and not np.isnan(row).any()
             try:
-                row = values.reshape(1, *spec.item_shape)
-                fields[spec.name] = checked_values(self._manifest, spec, row, None)
+                fields[spec.name] = (
+                    row if as_is else checked_values(self._manifest, spec, row, None)
+                )
             except InputError as error:
                 raise InputError(f"the saved state is not valid: {error.cause}") from None
         return fields.tobytes()

@@ -11,8 +11,11 @@ import pytest
 
 import rnnx
 from rnnx.runtime import native
+from rnnx.runtime.bundle.reader import read_bundle
+from rnnx.runtime.engines.base import Options
 from rnnx.runtime.engines.ort import Graph
 from rnnx.runtime.streams.carriers import FusedCarrier
+from rnnx.runtime.verification import verify
 
 from support import cuda_emulator, stream_models
 from support.shared_data import ROOT
@@ -213,3 +216,10 @@ def test_kernels_that_lose_their_state_fail_their_check_too(tagger):
 
     with mock.patch.object(FusedCarrier, "run", forgetful), pytest.raises(rnnx.EngineError):
         rnnx.load(tagger, "cpu").stream()
+
+
+def test_verify_checks_the_streams_too(exported, tmp_path):
+    tagger, options = stream_models.bundle(exported, "tagger"), Options.checked()
+    assert "and as a stream" in str(verify(read_bundle(tagger), "ort", options))
+    swapped = stream_models.with_swapped_states(tagger, tmp_path / "m.rnnx")
+    assert verify(read_bundle(swapped), "ort", options).failed == ["ort"]
