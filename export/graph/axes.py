@@ -3,11 +3,13 @@
 Both are found by running the graph, so they hold for any operator and any exporter. An axis is
 known by how its size follows the input's. To see which nodes mix steps, every node is cut off from
 the others and run on noise: first on all of it, and then on only its earlier or its later steps.
+The noise also reaches what random inputs leave at zero, such as the count of a rare token.
 """
 
 import bisect
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,6 +21,8 @@ from rnnx.export.graph.recording import Obstacle, inputs_of, is_close, recorder
 from rnnx.export.parity.probes import Draw, Feed, full_probe
 from rnnx.runtime.bundle.manifest import Manifest
 from rnnx.runtime.inputs.ragged import Array
+
+_DIVISIONS = ("Div", "Mod")  # An integer zero may end the process.
 
 
 class Steps(NamedTuple):
@@ -71,7 +75,8 @@ class GraphAxes:
             self.long = max(self.short + frame, self._end // frame * frame)
         self._probe = full_probe("", manifest.inputs, draw, self.rows, {"time": self.long})
         self.in_long_run = self._run(self._probe.feed)
-        self.in_short_run = self._run(self._first_steps(self.short))
+        self._run_first = functools.cache(lambda length: self._run(self._first_steps(length)))
+        self.in_short_run = self._run_first(self.short)
         self._axes: dict[str, Axes] = {}
         self._describe(steps)
         self._kinds = list(
@@ -83,6 +88,10 @@ class GraphAxes:
         if (axes := self._axes.get(str(value.name))) is None:
             raise Obstacle(f"its value {value.name} is not a tensor that the graph computes")
         return axes
+
+    def describe_as(self, new: ir.Value, known: ir.Value) -> None:
+        """Gives a value that a pass has made the axes of one from the graph."""
+        self._axes[str(new.name)] = self[known]
 
     def time(self, value: ir.Value | None) -> dict[int, Steps]:
         """Returns a value's time axes, of which an absent value has none."""
@@ -126,7 +135,8 @@ class GraphAxes:
         name = str(value.name)
         sizes = {axis: s.at(self.short) - max(s.extra, 0) for axis, s in time.items()}
         runs = self.in_short_run, self.in_long_run
-        return not is_close(*(self._window(name, run[name], sizes, False) for run in runs))
+        same = is_close(*(self._window(name, run[name], sizes, False) for run in runs))
+        return not same or name in self._awaiting
 
     def _shapes_at(self, length: int, more_rows: int = 0) -> dict[str, tuple[int, ...]] | None:
         rows, time = self.rows + more_rows, {"time": length}
@@ -219,50 +229,73 @@ class GraphAxes:
     @functools.cached_property
     def _mixed(self) -> tuple[set[str], set[str]]:
         """The values that change when their node loses the last steps, and the first steps."""
-        apart, given = (
-            self._model.clone(),
-            {str(v.name): str(v.name) for v in self._model.graph.inputs},
-        )
-        results = [v for node in apart.graph for v in node.outputs if v.name in self._axes]
-        compared = {str(v.name) for v in results if self.holds_data(v) and is_used(v)}
-        for value in (value for value in results if value.name in compared):
-            stand_in = ir.val(f"{value.name}/given", self[value].dtype)
-            for node, index in value.uses():
-                node.replace_input_with(index, stand_in)
-            apart.graph.inputs.append(stand_in)
-            given[str(stand_in.name)] = str(value.name)
-        run, rng = recorder(apart, compared), np.random.default_rng(0)
-
-        def changed(length: int, from_end: bool) -> set[str]:
-            whole = {key: self._noise(name, length, from_end, rng) for key, name in given.items()}
-            part = {
-                key: self._cut(name, whole[key], length, from_end) for key, name in given.items()
-            }
-            shorter = self._first_steps(length)
-            part |= {name: shorter[name] for name in shorter if name not in self._data}
-            wanted, got = run(whole), run(part)
-            return {
-                n
-                for n in compared
-                if not is_close(got[n], self._cut(n, wanted[n], length, from_end))
-            }
-
+        changed = self._on_noise(self._data)
         # A strided window reaches furthest past the end at the length that first gives it a step.
         lengths = {self.short + -steps.shift % steps.stride for steps in self._kinds}
         ahead = set[str]().union(*(changed(length, False) for length in sorted(lengths)))
         return ahead, changed(self.short, True)
 
+    @functools.cached_property
+    def _awaiting(self) -> set[str]:
+        """The unpadded values that later steps change, whatever the values before them hold."""
+        padded = {name for name, own in self._axes.items() for s in own.time.values() if s.extra}
+        return self._on_noise(self._data - padded)(self.short, False)
+
+    def _on_noise(self, names: set[str]) -> Callable[[int, bool], set[str]]:
+        """Gives the readers of these values noise in their place.
+
+        Returns a function that finds which of the values change when the noise is cut to a length.
+        """
+        apart = self._model.clone()
+        given = {str(value.name): str(value.name) for value in apart.graph.inputs}
+        results = [v for node in apart.graph for v in node.outputs if v.name in self._axes]
+        compared = {str(v.name) for v in results if v.name in names and is_used(v)}
+        divisors = {v.name for n in apart.graph if n.op_type in _DIVISIONS for v in inputs_of(n)}
+        for value in results:
+            if value.name in compared or value.name in self._from_lengths:
+                stand_in = ir.val(f"{value.name}/given", self[value].dtype)
+                for node, index in value.uses():
+                    node.replace_input_with(index, stand_in)
+                apart.graph.inputs.append(stand_in)
+                given[str(stand_in.name)] = str(value.name)
+        run, rng = recorder(apart, compared), np.random.default_rng(0)
+        noisy = {name for name in given.values() if name in self._data and self._axes[name].time}
+        flags = {
+            name for name in noisy - divisors if not self._axes[name].dtype.is_floating_point()
+        }
+
+        def noise(name: str, length: int, from_end: bool, flag: int | None) -> Array:
+            """The steps that the cut drops get the largest floats, or the opposite of `flag`."""
+            array, sizes = self.in_long_run[name], self._sizes(name, length)
+            if name in noisy and array.dtype.kind == "f":
+                array = 8 * rng.standard_normal(array.shape, np.float32).astype(array.dtype)
+                self._window(name, array, sizes, from_end)[...] /= 8
+            elif name in flags and flag is not None:
+                array = np.full(array.shape, not flag, array.dtype)
+                self._window(name, array, sizes, from_end)[...] = flag
+            return array
+
+        def changed(length: int, from_end: bool) -> set[str]:
+            shorter, found = self._run_first(length), set()
+            for flag in (None, 0, 1) if flags else (None,):
+                whole = {key: noise(name, length, from_end, flag) for key, name in given.items()}
+                part = {
+                    key: self._cut(name, whole[key], length, from_end)
+                    if name in self._data
+                    else shorter[name]
+                    for key, name in given.items()
+                }
+                wanted, got = run(whole), run(part)
+                for name in compared:
+                    if not is_close(got[name], self._cut(name, wanted[name], length, from_end)):
+                        found.add(name)
+            return found
+
+        return changed
+
     def _first_steps(self, length: int) -> Feed:
         masks = {"time": self._probe.masks["time"] & (np.arange(self.long) < length)}
         return replace(self._probe, masks=masks).take(range(self.rows), trim=True).feed
-
-    def _noise(self, name: str, length: int, from_end: bool, rng: np.random.Generator) -> Array:
-        """Returns noise for a value, with the largest in the steps that a cut to `length` drops."""
-        array = self.in_long_run[name]
-        if name in self._data and self._axes[name].time and array.dtype.kind == "f":
-            array = 8 * rng.standard_normal(array.shape, np.float32).astype(array.dtype)
-            self._window(name, array, self._sizes(name, length), from_end)[...] /= 8
-        return array
 
     def _sizes(self, name: str, length: int) -> dict[int, int]:
         return {axis: steps.at(length) for axis, steps in self._axes[name].time.items()}

@@ -135,7 +135,7 @@ class _LengthsPass(TimePass):
         mode, like = node.attributes.get_string("mode", "constant"), self.axes[x]
         if mode == "constant":
             fill = fill or self.constant(0, like.dtype)
-            node.replace_input_with(0, op.Where(self._is_real(node, x), x, fill))
+            node.replace_input_with(0, self.where(self._is_real(node, x), x, fill, like.dtype))
             return
         if mode not in ("edge", "reflect"):
             raise self.unknown_mixing(node)
@@ -270,7 +270,7 @@ class _LengthsPass(TimePass):
             fill = min(max(fill, int(dtype.min)), int(dtype.max))
         elif dtype == ir.DataType.BOOL:
             fill = fill > 0
-        return self.op.Where(self._is_real(node, value), value, self.constant(fill, dtype))
+        return self.where(self._is_real(node, value), value, self.constant(fill, dtype), dtype)
 
     def _take(self, value: ir.Value, axis: int, places: ir.Value) -> ir.Value:
         """Gathers each row's own steps. A place before the start is padding, and reads step 0."""

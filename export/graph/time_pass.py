@@ -8,9 +8,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from rnnx.export.graph.axes import Axes, GraphAxes, Steps
-from rnnx.export.graph.emitter import Emitter
+from rnnx.export.graph.emitter import END, Emitter
 from rnnx.export.graph.layer import RECURRENT
-from rnnx.export.graph.recording import Obstacle
+from rnnx.export.graph.recording import Obstacle, inputs_of
 from rnnx.export.parity.probes import Draw
 from rnnx.runtime.bundle.manifest import Manifest
 
@@ -23,18 +23,47 @@ class TimePass:
     """Edits a copy of a graph. New nodes collect in `op`, and `finished` puts them in order."""
 
     def __init__(self, model: ir.Model, manifest: Manifest, draw: Draw, name: str) -> None:
-        self.model = model = model.clone()
-        RemoveUnusedNodesPass()(model)
-        NameFixPass()(model)
-        self.axes = GraphAxes(model, manifest, draw)
-        self.op = Emitter(f"rnnx/{name}", ir.DataType.FLOAT)
+        self.model, self.op = model.clone(), Emitter(f"rnnx/{name}", ir.DataType.FLOAT)
+        for node in self.model.graph:
+            if node.op_type == "InstanceNormalization":
+                self._unflatten_groups(node)
+        self.axes = GraphAxes(self.finished(), manifest, draw)
+        for node in self.model.graph:
+            if node.op_type == "Slice":
+                self._require_no_truncation(node, manifest.limits.max_length)
 
     def finished(self) -> ir.Model:
         self.model.graph.extend(self.op.nodes)
+        self.op.nodes.clear()
         self.model.graph.sort()
         RemoveUnusedNodesPass()(self.model)
         NameFixPass()(self.model)
         return self.model
+
+    def _unflatten_groups(self, node: ir.Node) -> None:
+        """Keeps the time axis through a `GroupNorm`, which is exported as `[batch, groups, -1]`."""
+        (grouped, *_), (result,) = inputs_of(node), node.outputs
+        if (source := grouped.producer()) is None or source.op_type != "Reshape":
+            return
+        x, shape = inputs_of(source)
+        sizes = ir.convenience.get_const_tensor(shape)
+        restored = {user.op_type for user in result.consumers()} == {"Reshape"}
+        if restored and sizes is not None and sizes.numpy().tolist()[::2] == [0, -1]:
+            others = self.op.slice(self.op.Shape(x), 0, 2, END)
+            node.replace_input_with(0, self.op.Reshape(x, self.op.concat([shape, others], 0)))
+            result.shape = None
+
+    def _require_no_truncation(self, node: ir.Node, max_length: int) -> None:
+        """Refuses a slice such as `x[:, -1000:]`, which leaves the short probes whole."""
+        starts, ends, axes, strides = map(self.fixed, [*node.inputs[1:], None, None][:4])
+        if starts is None or ends is None or (strides is not None and strides.min() < 0):
+            return
+        result = node.outputs[0]
+        for index, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+            axis = index if axes is None else int(axes[index]) % len(self.axes[result].shape)
+            most, steps = -start if start < 0 else end, self.axes.time(result).get(axis)
+            if steps and 0 < most < steps.at(max_length):
+                raise Obstacle.at(node, f"keeps at most {most} steps")
 
     def recurs_over_time(self, node: ir.Node) -> bool:
         """Returns whether this is a recurrent node over time, and not over frequency, say."""
@@ -79,6 +108,13 @@ class TimePass:
 
     def constant(self, number: Any, dtype: ir.DataType) -> ir.Value:
         return self.op.Constant(value=ir.tensor(np.array(number, dtype.numpy())))
+
+    def where(self, chosen: ir.Value, a: ir.Value, b: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """ONNX Runtime has no `Where` for booleans."""
+        op = self.op
+        if dtype == ir.DataType.BOOL:
+            return op.Or(op.And(chosen, a), op.And(op.Not(chosen), b))
+        return op.Where(chosen, a, b)
 
     def size(self, value: ir.Value, axis: int) -> ir.Value:
         return self.op.Gather(self.op.Shape(value), axis)

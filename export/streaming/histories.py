@@ -9,10 +9,12 @@ import onnx_ir as ir
 from rnnx.export.graph.axes import Axes
 from rnnx.export.graph.emitter import END
 from rnnx.export.graph.recording import Obstacle
-from rnnx.export.graph.time_pass import TimePass, paddings, set_ints
+from rnnx.export.graph.time_pass import TimePass, along, paddings, set_ints
 from rnnx.export.parity.probes import Draw
 from rnnx.export.streaming.states import LiftedStates
 from rnnx.runtime.bundle.manifest import Manifest
+
+SHORTENS = "gives fewer steps than it takes; pad it on the left"
 
 
 class HistoryPass(TimePass):
@@ -54,7 +56,7 @@ class HistoryPass(TimePass):
         if mode not in ("constant", "edge") or before[axis] < 1:
             raise Obstacle.at(node, "looks at later steps")
         initial = self.op.slice(x, axis, 0, 1) if mode == "edge" else self._unless_zero(fill)
-        node.replace_input_with(0, self._with_history(node, x, before[axis], initial))
+        node.replace_input_with(0, self._padded(node, x, before[axis], initial))
         before[axis] = 0
         node.replace_input_with(1, self.constant(before + after, ir.DataType.INT64))
         node.resize_inputs(min(3, len(node.inputs)))
@@ -71,7 +73,7 @@ class HistoryPass(TimePass):
         if not any(piece.name in self._own for piece in front):
             count = sum(self._shape(piece)[axis] for piece in front)
             initial = op.concat(front, axis) if any(map(self._unless_zero, front)) else None
-            rest = [self._with_history(node, x, count, initial), *node.inputs[index + 1 :]]
+            rest = [self._padded(node, x, count, initial), *node.inputs[index + 1 :]]
             self.change_output(node.outputs[0], lambda _: op.Concat(*rest, axis=axis))
 
     def _last_steps(self, node: ir.Node) -> None:
@@ -81,6 +83,30 @@ class HistoryPass(TimePass):
             if (missing := count - steps.at(self.axes.frame)) > 0:
                 node.replace_input_with(0, self._with_history(node, x, missing, None))
 
+    def _padded(self, node: ir.Node, x: ir.Value, count: int, fill: ir.Value | None) -> ir.Value:
+        """Pads a value on the left. The padding first takes the place of the steps that it lost."""
+        op, like, (axis, steps) = self.op, self.axes[x], self.only_time_axis(node, x)
+        if (lost := -steps.extra) <= 0:
+            return self._with_history(node, x, count, fill)
+        if count < lost:
+            raise Obstacle.at(node, SHORTENS)
+        size = op.cast(self.size(x, axis), op.dtype)
+        places = op.Reshape(op.Range(0.0, size, 1.0), along(axis, len(like.shape)))
+        places = op.Add(places, op.Sub(self._steps_so_far(size, like), size))
+        first = op.slice(fill, axis, 0, 1) if fill and node.op_type == "Concat" else fill
+        is_lost = op.Less(places, float(lost))
+        mended = self.where(is_lost, first or self.constant(0, like.dtype), x, like.dtype)
+        self.axes.describe_as(mended, x)
+        return self._with_history(node, mended, count - lost, first) if count > lost else mended
+
+    def _steps_so_far(self, steps: ir.Value, like: Axes) -> ir.Value:
+        """Adds up a number of steps, into a shape that broadcasts over a value with these axes."""
+        shape = tuple(size if axis == like.batch else 1 for axis, size in enumerate(like.shape))
+        like = replace(like, shape=shape, dtype=self.op.dtype, time={})
+        before, keep = self._states.carry(self._states.new_name("steps"), like)
+        keep(total := self.op.Add(before, steps))
+        return total
+
     def _with_history(
         self, node: ir.Node, x: ir.Value, count: int, initial: ir.Value | None
     ) -> ir.Value:
@@ -89,7 +115,8 @@ class HistoryPass(TimePass):
         like = resized(self.axes[x], axis, count)
         history, keep = self._states.carry(self._states.new_name("history"), like, initial)
         joined = self.op.Concat(history, x, axis=axis)
-        keep(self.op.slice(joined, axis, -count - steps.extra, -steps.extra or END))
+        padding = max(steps.extra, 0)
+        keep(self.op.slice(joined, axis, -count - padding, -padding or END))
         return joined
 
     def _unless_zero(self, value: ir.Value | None) -> ir.Value | None:

@@ -21,7 +21,7 @@ from rnnx.export.graph.layer import Layer
 from rnnx.export.graph.recording import Obstacle, inputs_of
 from rnnx.export.graph.time_pass import ARITHMETIC, set_input
 from rnnx.export.parity.probes import Draw
-from rnnx.export.streaming.histories import HistoryPass, resized
+from rnnx.export.streaming.histories import SHORTENS, HistoryPass, resized
 from rnnx.runtime.bundle.manifest import Manifest, Streaming
 
 _WINDOWS = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
@@ -61,6 +61,7 @@ class _LiftingPass(HistoryPass):
             **dict.fromkeys(_WINDOWS, self._window),
             **dict.fromkeys([*_JOINS, *_MEANS], self._reduction),
         }
+        self._restore_lost_steps(nodes)
         for node in nodes:
             if self.recurs_over_time(node):
                 self._recurrent(Layer(node))
@@ -76,22 +77,50 @@ class _LiftingPass(HistoryPass):
             if any(layer.backward):
                 both = len(layer.backward) > 1
                 raise Obstacle.at(layer.node, "is bidirectional" if both else "runs backwards")
+        summaries: set[ir.Value] = set()  # The values without a time axis that later steps change.
         for node in nodes:
             backwards = node.attributes.get_ints("scan_input_directions", [])
             if any(backwards) and self.axes.reads_ahead(node):
                 raise Obstacle.at(node, "runs backwards")
             # A product with a one-hot mask only picks the last step.
-            results = (v for v in node.outputs if is_used(v) and not self._has_only_step(v, -1))
-            if any(map(self.axes.awaits_later_steps, results)):
-                raise Obstacle.at(node, "looks at later steps")
-            if any(s.extra < 0 for value in node.outputs for s in self._data_steps(value)):
-                raise Obstacle.at(node, "gives fewer steps than it takes; pad it on the left")
+            results = [v for v in node.outputs if is_used(v) and not self._has_only_step(v, -1)]
+            reads_summary = not summaries.isdisjoint(inputs_of(node))
+            for value in filter(self.axes.holds_data, results):
+                if not self.axes.time(value):
+                    if reads_summary or self.axes.reads_ahead(node):
+                        summaries.add(value)
+                elif reads_summary or self.axes.awaits_later_steps(value):
+                    raise Obstacle.at(node, "looks at later steps")
         for value in self.model.graph.outputs:
-            if any(steps.extra for steps in self.axes.time(value).values()):
+            if any(steps.extra > 0 for steps in self.axes.time(value).values()):
                 raise Obstacle(f"the output {value.name} has more steps than its input gives")
 
-    def _data_steps(self, value: ir.Value) -> Iterable[Steps]:
-        return self.axes.time(value).values() if self.axes.holds_data(value) else ()
+    def _restore_lost_steps(self, nodes: list[ir.Node]) -> None:
+        """Gives a node that loses steps, as `x[:, 1:]` does, as many from before the chunk.
+
+        Its first results in a stream mean nothing, so padding must replace them before any use.
+        """
+        losers: dict[ir.Value, ir.Node] = {}  # The first node that each short value lost steps in.
+        for node in nodes:
+            first = next((losers[value] for value in inputs_of(node) if value in losers), None)
+            mixes = self.axes.reads_back(node) or self.axes.reads_ahead(node)
+            if first and mixes and node.op_type not in ("Pad", "Concat"):
+                raise Obstacle.at(first, SHORTENS)
+            for value in filter(self.axes.holds_data, node.outputs):
+                if any(steps.extra < 0 for steps in self.axes.time(value).values()):
+                    losers[value] = first or node
+                    if value.is_graph_output():
+                        raise Obstacle.at(losers[value], SHORTENS)
+        for value, first in losers.items():
+            node = value.producer()
+            assert node is not None
+            _, after = self.only_time_axis(node, value)
+            for index, x in self.timed_inputs(node):
+                _, before = self.only_time_axis(node, x)
+                if before.extra > 0 or before[:3] != after[:3] or before.extra < after.extra:
+                    raise Obstacle.at(first, SHORTENS)
+                if lost := before.extra - after.extra:
+                    node.replace_input_with(index, self._with_history(node, x, lost, None))
 
     def _recurrent(self, layer: Layer) -> None:
         node, x = layer.node, self.axes[layer.x]
@@ -206,14 +235,6 @@ class _LiftingPass(HistoryPass):
             return state
 
         self.change_output(result, first)
-
-    def _steps_so_far(self, steps: ir.Value, like: Axes) -> ir.Value:
-        """Adds up a number of steps, into a shape that broadcasts over a value with these axes."""
-        shape = tuple(size if axis == like.batch else 1 for axis, size in enumerate(like.shape))
-        like = replace(like, shape=shape, dtype=self.op.dtype)
-        before, keep = self._states.carry(self._states.new_name("steps"), like)
-        keep(total := self.op.Add(before, steps))
-        return total
 
     def _silence_after_first_step(self, node: ir.Node) -> bool:
         """Zeroes a value in later chunks if it has only a first step, and returns whether any did.

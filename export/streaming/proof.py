@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -31,9 +31,10 @@ from rnnx.runtime.inputs.ragged import Array
 _log = logging.getLogger("rnnx")
 
 _COLUMNS = {GRAPH: PLAIN, LOWERED_GRAPH: LOWERED, KERNEL_GRAPH: KERNELS}
-# A stream's graph is compared with the whole run's on one long row. A limit to what the model
-# remembers would show there as a gross difference, whereas rounding may grow along the row.
+# A stream's graph is compared with the whole run's on one long row, and on the user's own rows. A
+# lost state would show there as a gross difference, whereas rounding may grow along the row.
 _LONG_ROW_SHARE = 1e-2
+_MOST_REAL = 8  # The most batches of the user's, and the most rows of each.
 
 
 def with_streams(
@@ -43,11 +44,13 @@ def with_streams(
     draw: Draw,
     stated: Mapping[str, str],
     required: bool = True,
+    real: Sequence[Probe] = (),
 ) -> Bundle:
     """Returns the bundle with `stream` in its manifest, or else with why the model cannot stream.
 
     `stated` pairs the model's own states. If they are `required`, as when they are the user's
-    `state` option, a model that cannot stream with them is an `InputError`.
+    `state` option, a model that cannot stream with them is an `InputError`. `real` holds the user's
+    example and samples.
     """
     manifest = draft.manifest
     if stated:
@@ -58,7 +61,7 @@ def with_streams(
         ) is None:  # No other form is made for int8.
             raise Obstacle("its graph's opset is too old")
         plan = plan_streams(model, manifest, draw, stated)
-        return _StreamProof(draft, plan, oracle, draw).bundle(model)
+        return _StreamProof(draft, plan, oracle, draw).bundle(model, real)
     except Obstacle as reason:
         if stated and required:
             pairs = ", ".join(f"{given}={result}" for given, result in stated.items())
@@ -92,7 +95,7 @@ class _StreamProof:
     def _manifest(self) -> Manifest:
         return replace(self._draft.manifest, stream=self._stream)
 
-    def bundle(self, whole: ir.Model) -> Bundle:
+    def bundle(self, whole: ir.Model, real: Sequence[Probe]) -> Bundle:
         files = dict(self._draft.files)
         if self._stream.lifted:
             files |= {STREAM_GRAPHS[name]: data for name, data in self._own_graphs().items()}
@@ -101,12 +104,13 @@ class _StreamProof:
                 self._require(_COLUMNS[name], self._draft.graph(name))
         manifest = self._manifest
         if manifest.axes:
-            steps = self._whole_frames(manifest.longest_proved or manifest.limits.max_length)
-            feed = full_probe("", manifest.inputs, self._draw, 1, {"time": steps}).feed
+            time = {"time": manifest.longest_proved or manifest.limits.max_length}
+            long = full_probe("one long row", manifest.inputs, self._draw, 1, time)
             run = runner(whole)
             chunk = runner(self._model) if self._stream.lifted else run
-            if not gives_whole_answer(run, chunk, manifest, feed, _LONG_ROW_SHARE):
-                raise Obstacle(f"{DIFFERS} of {steps} steps")
+            for probe in self._longest_rows([long, *real[:_MOST_REAL]]):
+                if not gives_whole_answer(run, chunk, manifest, probe.feed, _LONG_ROW_SHARE):
+                    raise Obstacle(f"{DIFFERS} on {probe.name}")
         columns = sorted(self._columns, key=lambda column: column.name)
         parity = [vars(each) for column in columns for each in column.comparisons]
         return Bundle(replace(manifest, parity=manifest.parity + parity), files)
@@ -169,6 +173,16 @@ class _StreamProof:
         shapes = {least: min(most, 3), 4 * least: many, 3 * least + 10 * frame: min(most, 5)}
         for steps, rows in {self._whole_frames(n): rows for n, rows in shapes.items()}.items():
             yield full_probe("in chunks", manifest.inputs, self._draw, rows, {"time": steps})
+
+    def _longest_rows(self, probes: Sequence[Probe]) -> Iterator[Probe]:
+        """Yields the longest rows of each probe, cut to whole frames."""
+        for probe in probes:
+            lengths = probe.lengths["time"]
+            steps = self._whole_frames(int(lengths.max()))
+            if steps >= self._draft.manifest.limits.min_length:
+                masks = {"time": probe.masks["time"] & (np.arange(probe.time["time"]) < steps)}
+                rows = np.flatnonzero(lengths >= steps)[: self._draft.manifest.limits.max_batch]
+                yield replace(probe, masks=masks).take(rows[:_MOST_REAL], trim=True)
 
     def _whole_frames(self, steps: int) -> int:
         steps = min(steps, self._manifest.limits.max_length)

@@ -182,6 +182,21 @@ ONE_WAY = {
         conv=conv(3),
     ),
     "difference": lambda: after_gru(lambda steps: steps - padded(steps, 1)[:, :-1]),
+    "cropped and then padded": lambda: after_gru(
+        lambda s: s - functional.pad(s[:, :-1], (0, 0, 1, 0))
+    ),
+    "cropped after a first step": lambda: Formula(
+        lambda m, x: m.rnn(torch.cat([torch.ones_like(x[:, :1]), x[:, :-1]], 1))[0], rnn=gru()
+    ),
+    "pre-emphasis": lambda: Formula(
+        lambda m, x: m.rnn(torch.cat([x[:, :1], x[:, 1:] - 0.97 * x[:, :-1]], 1))[0], rnn=gru()
+    ),
+    "padded afterwards": lambda: before_gru(
+        conv(3), nn.Tanh(), nn.ConstantPad1d((4, 0), 1), conv(3)
+    ),
+    "recent maximum": lambda: after_gru(
+        lambda steps: over_time(nn.MaxPool1d(4, 1), padded(steps, 3, value=-torch.inf))
+    ),
     "two dimensions": lambda: Formula(
         _causal_2d, conv=nn.Conv2d(1, 2, 3), back=nn.ConvTranspose2d(2, 1, (2, 1)), rnn=gru()
     ),
@@ -242,6 +257,7 @@ TWO_WAY = {
     ),
     "reflected": (lambda: before_gru(nn.ReflectionPad1d(1), conv(3)), "`front.1` looks at later"),
     "normalised": (lambda: before_gru(nn.InstanceNorm1d(4, eps=0.1)), "looks at later steps"),
+    "in groups": (lambda: before_gru(nn.GroupNorm(2, 4, eps=0.1)), "looks at later steps"),
     "statistics": (lambda: after_gru(lambda s: s.var(1, correction=0) + s.amin(1)), "later steps"),
     "attention": (lambda: after_gru(lambda s: s.softmax(1).transpose(1, 2) @ s), "later steps"),
     "self-attention": (lambda: after_gru(_self_attention), "later steps"),
@@ -249,7 +265,8 @@ TWO_WAY = {
         lambda: Formula(lambda m, x: m.rnn(x.flip(1))[0].flip(1), rnn=gru()),
         "later steps",
     ),
-    "last step again": (lambda: after_gru(lambda s: torch.cat([s, s[:, -1:]], 1)), "more steps"),
+    "last step again": (lambda: after_gru(lambda s: torch.cat([s, s[:, -1:]], 1)), "later steps"),
+    "never cropped": (lambda: after_gru(lambda s: padded(s, 1)), "more steps"),
     "loop backwards": (
         lambda: Formula(
             lambda m, x: looped(m.cell, x, m.first, True),
@@ -264,6 +281,34 @@ TWO_WAY = {
     ),
 }
 
+# These mix steps only where the input has a peak, which no random probe has.
+ONE_WAY |= {
+    "peaks counted": lambda: _on_peaks(lambda x, peaks: (peaks.sum(1), peaks.long().cumsum(1))),
+    "any peak": lambda: _on_peaks(lambda x, peaks: (peaks.any(1).long(), (~peaks).all(1).long())),
+    "shifted peaks": lambda: _on_peaks(
+        lambda x, peaks: x + functional.pad(peaks[:, :-1], (0, 0, 1, 0)).float()
+    ),
+    "after a peak": lambda: _on_peaks(lambda x, peaks: x + padded(peaks.long(), 1)[:, :-1]),
+}
+TWO_WAY |= {
+    "near a peak": (
+        lambda: _on_peaks(
+            lambda x, peaks: over_time(nn.MaxPool1d(3, 1), padded(1.0 * peaks, 1, 1))
+        ),
+        "looks at later steps",
+    ),
+    "scaled by the peak": (
+        lambda: _on_peaks(lambda x, _: x / x.amax(1, keepdim=True).clamp(min=50)),
+        "looks at later steps",
+    ),
+}
+
+
+def _on_peaks(formula):
+    module = Formula(lambda m, x: formula(x, x > 50))
+    module.needs_peaks = True
+    return module
+
 
 def made(name):
     """Returns a seeded model, and a function of `(batch, time)` that gives its arguments."""
@@ -275,6 +320,8 @@ def made(name):
         rng = torch.Generator().manual_seed(1000 * batch + time)
         sizes = [[batch if size < 0 else size for size in shape] for shape in shapes]
         arguments = [torch.randn(size, generator=rng) for size in [(batch, time, FEATURES), *sizes]]
+        if hasattr(module, "needs_peaks"):
+            arguments[0][arguments[0] > 1] = 100
         if isinstance(module, WithLengths):
             arguments.append(torch.tensor([max(1, time - 2 * row) for row in range(batch)]))
         return tuple(arguments)

@@ -25,7 +25,8 @@ def test_each_row_gets_its_own_answer_whatever_its_padding_holds(name):
     lengths = np.array([23, manifest.limits.min_length, 16, 9, 14, 22])
     x, *takes_lengths = example(len(lengths), 23)
     if not takes_lengths:
-        x[torch.arange(23) >= torch.tensor(lengths)[:, None]] = torch.nan
+        padding = torch.arange(23) >= torch.tensor(lengths)[:, None]
+        x[padding] = 100 if hasattr(module, "needs_peaks") else torch.nan
     feed = {"x": x.numpy(), KERNEL_LENGTHS: lengths.astype(np.int32)}
     outputs = graph.run(feed | ({"lengths": lengths} if takes_lengths else {}))
     for row, length in enumerate(lengths):
@@ -35,7 +36,7 @@ def test_each_row_gets_its_own_answer_whatever_its_padding_holds(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["crnn", "loop backwards"])
+@pytest.mark.parametrize("name", ["crnn", "loop backwards", "in groups"])
 def test_run_gives_each_row_its_own_answer_and_run_padded_the_modules(name, tmp_path):
     module, example = made(name)
     path = export_model(module, tmp_path / "m.rnnx", example=example, max_length=40, max_batch=8)
@@ -54,5 +55,5 @@ def test_a_limit_that_only_long_rows_reach_stops_ragged_batches_and_streams(tmp_
     path = export_model(module, tmp_path / "m.rnnx", example=example, max_length=100, max_batch=8)
     manifest = read_bundle(path).manifest
     assert not manifest.kernels["lengths"]
-    assert "differs from that of the whole run" in manifest.obstacles["stream"]
+    assert "keeps at most 40 steps" in manifest.obstacles["stream"]
     assert_rows_match(rnnx.load(path, "ort"), path, module, example, [90, 45, 7])

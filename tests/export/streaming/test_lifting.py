@@ -25,7 +25,7 @@ def test_every_chunk_gives_the_answer_so_far(name):
     (module, example), (model, stream) = made(name), lifted(name)
     graph = Graph(ir.to_proto(model).SerializeToString(), 1)
     names = [value.name for value in model.graph.outputs]
-    cuts = np.cumsum([0, 2, 1, 1, 7, 1, 20, 3]) * stream.frame
+    cuts = np.cumsum([0, 3, 1, 1, 7, 1, 20, 3]) * stream.frame
     x, *takes_lengths = example(3, int(cuts[-1]))
     state = {spec.name: np.zeros((3, *spec.item_shape), np.float32) for spec in stream.lifted}
     for start, end in itertools.pairwise(cuts):

@@ -11,10 +11,12 @@ import torch
 import rnnx
 from rnnx.export import export_model
 from rnnx.export.streaming import states
+from rnnx.export.streaming.histories import HistoryPass
 from rnnx.models import Rnn
 from rnnx.runtime.bundle.reader import GRAPH, STREAM_GRAPHS, read_bundle
 from rnnx.runtime.engines.trt.builder import why_not_buildable
 
+from support import c_api
 from support.comparing import results
 from support.shared_data import shared
 from support.time_models import made
@@ -58,6 +60,7 @@ def assert_pushes_match(path, name, atol):
         ("loop", "fp32", 2e-5),
         ("frames", "fp16", 5e-3),
         ("masked mean", "fp32", 2e-5),
+        ("pre-emphasis", "fp32", 2e-5),
         ("forgets history", "fp32", 2e-5),
     ],
 )
@@ -124,3 +127,27 @@ def test_the_gate_stops_a_graph_that_loses_its_state(tmp_path, monkeypatch):
     assert bundle.manifest.stream is None
     assert "differs from that of the whole run" in bundle.manifest.obstacles["stream"]
     assert not bundle.files.keys() & STREAM_GRAPHS.values()
+
+
+def test_a_state_outside_any_inputs_range_can_be_restored(tmp_path, prefix):
+    (module, example), path = made("recent maximum"), exported("recent maximum", tmp_path)
+    model, (x,) = rnnx.load(path), example(1, 5)
+    (stream := model.stream()).push(x[0, :1].numpy())
+    saved = stream.state
+    assert np.isneginf(saved["history.0"]).any()
+    got = model.stream(state=saved).push(x[0, 1:].numpy())["output"]
+    np.testing.assert_allclose(got, results(module, (x,))[0][0, 1:], atol=2e-5)
+    in_c = c_api.Stream(c_api.Handle(c_api.library(prefix), path, "ort"))
+    in_c.restore(record := b"".join(array.tobytes() for array in saved.values()))
+    assert in_c.save() == record
+    with pytest.raises(rnnx.InputError, match="NaN"):
+        model.stream(state={name: array * np.nan for name, array in saved.items()})
+
+
+def test_the_samples_show_a_lost_state_that_noise_does_not(tmp_path, monkeypatch):
+    module, _ = made("after a peak")
+    x = torch.randn(2, 9, 4, generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr(HistoryPass, "_pad", lambda *_: None)
+    options = {"axes": {"x": "batch,time"}, "max_length": 16, "max_batch": 2}
+    path = export_model(module, tmp_path / "m.rnnx", example=(x,), samples=(x + 100,), **options)
+    assert "whole run on your samples" in read_bundle(path).manifest.obstacles["stream"]
