@@ -101,10 +101,13 @@ def export_model(
         probes = sample_probes(samples, export.manifest, export.oracle, export.to_feed, tokenizer)
 
     draft = export.run(probes)
-    draw, states = (
-        (export.draw, export.states) if isinstance(export, UserModelExport) else (draw_noise, {})
+    draw, states, real = (
+        (export.draw, export.states, export.real_probes)
+        if isinstance(export, UserModelExport)
+        else (draw_noise, {}, probes)
     )
-    draft = with_streams(draft, export.graph, export.oracle, draw, states, bool(options.state))
+    required = bool(options.state)
+    draft = with_streams(draft, export.graph, export.oracle, draw, states, required, real)
     files = {**files, **draft.files}
     manifest = replace(
         draft.manifest,
