@@ -18,8 +18,8 @@ from support.user_models import features, features_and_lengths
 pytestmark = pytest.mark.slow
 # An export of a loop takes several seconds, so one spelling of each kind runs by default.
 USUAL = {"state_starts_as_none", "writes_into_a_tensor", "on_the_input", "until_all_end"}
-# TensorRT takes no loop whose count comes from data, or in which a shape changes.
-NOT_ON_TENSORRT = {"up_to_the_longest", "attends_to_earlier_inputs", "by_rows"}
+# TensorRT takes no loop in which a shape changes.
+NOT_ON_TENSORRT = {"attends_to_earlier_inputs", "by_rows"}
 EVERY = "RNNX_EVERY_LOOP"
 
 
