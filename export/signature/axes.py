@@ -211,8 +211,10 @@ class AxisFinder:
             shorter[name] = shorter[name].take(np.arange(size - 1), index)
         if self._source.accepts(shorter):
             return False
+        # A loop up to the longest row reads more steps only if the lengths grow too.
+        feeds = itertools.chain(self._scaled(group, 2, True), self._scaled(group, 2, False))
         try:
-            longer = self._source.run(next(self._scaled(group, 2, with_lengths=False)))
+            longer = self._source.run(next(feeds))
         except InputRejected:
             return False
         usual = self._source.run(self._example)
