@@ -145,6 +145,8 @@ class AxisFinder:
         # Prefer the group that lengthens the latest recurrent layer: in a nested model, such as
         # characters within words, the outer layer runs last.
         last_layer = {group: _last_difference(base, steps) for group, steps in groups.items()}
+        if len(groups) > 1:  # With no such layer, time is what a Python loop runs over.
+            last_layer = {g: i if i >= 0 else self._is_looped(g) - 2 for g, i in last_layer.items()}
         chosen: list[list[InputAxis]] = []
         for group in sorted(groups, key=last_layer.__getitem__, reverse=True):
             used = {name for each in chosen for name, _ in each}
@@ -203,6 +205,11 @@ class AxisFinder:
             if not kept or not (index in caches or any(grown[index] & grown[k] for k in kept)):
                 kept.append(index)
         return [groups[index] for index in sorted(kept)]
+
+    def _is_looped(self, group: tuple[InputAxis, ...]) -> bool:
+        feeds = itertools.chain(self._scaled(group, 2, True), self._scaled(group, 2, False))
+        longer = next(filter(self._source.accepts, feeds), self._example)
+        return self._source.operations(longer) > self._source.operations(self._example)
 
     def _is_indexed(self, group: tuple[InputAxis, ...]) -> bool:
         """Returns whether the model needs all of these axes and ignores any more, as of layers."""

@@ -73,6 +73,10 @@ class SourceModel(abc.ABC):
         """Returns the outputs, and the size of the largest inner tensor, or 0 if it is unknown."""
         return self.run(feed), 0
 
+    def operations(self, feed: Feed) -> int:
+        """Returns how many operations the model runs, which a loop raises, or 0 if unknown."""
+        return 0
+
     def recurrent_steps(self, feed: Feed) -> list[int]:
         """Runs the model, and returns the number of steps of each recurrent layer in turn."""
         self.run(feed)

@@ -20,6 +20,7 @@ class RunMode(TorchFunctionMode):
         super().__init__()
         self.exact, self._forward_only = exact, forward_only
         self.steps: list[int] = []  # The steps of each recurrent layer, in the order of the calls.
+        self.calls = 0  # How many operations the module ran.
         self.rows: set[int] = set()  # The batch sizes of those layers.
         self.lengths: list[list[int]] = []  # The sorted lengths of each packed sequence.
         self.sizes: set[int] = set()  # The number of values in each tensor that was computed.
@@ -57,7 +58,7 @@ class RunMode(TorchFunctionMode):
                 args = (*args[:3], _without_backward_input(args[3], args[5]), *args[4:])
         elif name.removesuffix("_cell") in _RECURRENT_OPS:
             self.rows.add(len(args[0]))
-        result = func(*args, **kwargs or {})
+        result, self.calls = func(*args, **kwargs or {}), self.calls + 1
         if isinstance(first := result[0] if type(result) is tuple and result else result, Tensor):
             self.sizes.add(first.numel())
         return result

@@ -172,6 +172,10 @@ class ModuleSource(SourceModel):
     def branch_shapes(self, manifest: Manifest) -> Iterator[tuple[str, int, dict[str, int]]]:
         return self._trace.branch_shapes(manifest.limits)
 
+    def operations(self, feed: Feed) -> int:
+        self._run(feed, mode := RunMode(exact=False))
+        return mode.calls
+
     def recurrent_steps(self, feed: Feed) -> list[int]:
         self._run(feed, mode := RunMode(exact=False))
         return mode.steps

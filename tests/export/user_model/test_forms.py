@@ -199,6 +199,19 @@ def test_a_cache_of_earlier_steps_is_a_state_and_no_second_sequence():
     assert [spec.shape for spec in inputs] == [[2, "batch", 5], ["time", "batch", 5]]
 
 
+def test_time_is_the_axis_that_a_loop_runs_over_although_others_can_grow():
+    def smooths(m, x):
+        state = x[:, :, 0]
+        for step in x.unbind(2):
+            state = (state + step).tanh()
+        return state
+
+    source = ModuleSource(private_copy(Parts(smooths)), "", lambda b, t: torch.randn(b, 4, t, 6))
+    source.dynamic_axes = None  # This leaves every axis open, as a plain example does.
+    (x,) = find_inputs(source, ValueRanges(source, None), {}, None)
+    assert x.shape == ["batch", 4, "time", 6]
+
+
 def test_an_axis_of_layers_that_is_only_indexed_is_not_time():
     module = Parts(lambda m, x, h: m.head(x + h[0] * h[1]))
     source = ModuleSource(private_copy(module), "", (torch.randn(3, 6), torch.randn(2, 3, 6)))
