@@ -64,7 +64,8 @@ class GraphAxes:
         if len(manifest.axes) > 1:
             raise Obstacle("its inputs have more than one time axis")
         self._model, self._manifest, self._draw = model.clone(), manifest, draw
-        self.rows = min(2, manifest.limits.max_batch)
+        # One row hides the batch axis, and TensorRT never finishes compiling a loop without it.
+        self.rows = 1 if "batch" in manifest.obstacles else 2
         self._run = recorder(self._model)
         self._shapes = functools.cache(self._shapes_at)
         steps = self._find_steps()

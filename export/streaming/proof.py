@@ -15,7 +15,7 @@ from rnnx.export.graph.variants import CRASHING_OPTIMIZERS, FP32, KERNELS, LOWER
 from rnnx.export.kernel_proof import prove_kernels
 from rnnx.export.parity.gate import Column, Gate, ParityError
 from rnnx.export.parity.oracle import Oracle
-from rnnx.export.parity.probes import Draw, Feed, Probe, full_probe
+from rnnx.export.parity.probes import SHORT, Draw, Feed, Probe, full_probe
 from rnnx.export.sources.base import InputRejected
 from rnnx.export.streaming.chunks import Run, fed_back, in_chunks
 from rnnx.export.streaming.lifting import Lifted
@@ -33,7 +33,7 @@ _log = logging.getLogger("rnnx")
 _COLUMNS = {GRAPH: PLAIN, LOWERED_GRAPH: LOWERED, KERNEL_GRAPH: KERNELS}
 # A stream's graph is compared with the whole run's on one long row, and on the user's own rows. A
 # lost state would show there as a gross difference, whereas rounding may grow along the row.
-_LONG_ROW_SHARE = 1e-2
+_SHORT_ROW_SHARE, _LONG_ROW_SHARE = 1e-3, 1e-2
 _MOST_REAL = 8  # The most batches of the user's, and the most rows of each.
 
 
@@ -55,10 +55,9 @@ def with_streams(
     manifest = draft.manifest
     if stated:
         check_stated(manifest, stated)
+    model = Variants(traced, "int8").rewritable  # For int8, it derives no further graph.
     try:
-        if (
-            model := Variants(traced, "int8").rewritable
-        ) is None:  # No other form is made for int8.
+        if model is None:
             raise Obstacle("its graph's opset is too old")
         plan = plan_streams(model, manifest, draw, stated)
         return _StreamProof(draft, plan, oracle, draw).bundle(model, real)
@@ -109,7 +108,8 @@ class _StreamProof:
             run = runner(whole)
             chunk = runner(self._model) if self._stream.lifted else run
             for probe in self._longest_rows([long, *real[:_MOST_REAL]]):
-                if not gives_whole_answer(run, chunk, manifest, probe.feed, _LONG_ROW_SHARE):
+                share = _SHORT_ROW_SHARE if probe.time["time"] <= SHORT else _LONG_ROW_SHARE
+                if not gives_whole_answer(run, chunk, manifest, probe.feed, share):
                     raise Obstacle(f"{DIFFERS} on {probe.name}")
         columns = sorted(self._columns, key=lambda column: column.name)
         parity = [vars(each) for column in columns for each in column.comparisons]

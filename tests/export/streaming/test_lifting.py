@@ -1,6 +1,7 @@
 """The pass that lifts a graph's states, against PyTorch's run of the whole sequence."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -62,3 +63,14 @@ def test_a_stream_keeps_only_what_it_needs(name, frame, states):
     stream = lifted(name).stream
     assert stream.frame == frame
     assert [(spec.name, *spec.item_shape) for spec in stream.lifted] == list(states.items())
+
+
+def test_a_limit_of_one_row_leaves_the_batch_axis_of_the_states_free():
+    (module, example), (model, manifest) = made("last step"), traced("last step")
+    manifest = replace(manifest, limits=replace(manifest.limits, max_batch=1))
+    graph = Graph(
+        ir.to_proto(lift_states(model, manifest, draw_noise, {}).model).SerializeToString(), 1
+    )
+    (x,) = example(2, 5)
+    got, _ = graph.run({"x": x.numpy(), "hidden.0": np.zeros((2, 4), np.float32)})
+    assert_close(got, results(module, (x,))[0])
