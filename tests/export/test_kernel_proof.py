@@ -50,7 +50,7 @@ def test_a_graph_that_takes_lengths_and_does_not_heed_them_is_not_stored(monkeyp
 
 @pytest.mark.slow
 def test_int8_is_refused_if_no_layer_would_use_it(tmp_path):
-    module, example = torch.nn.Linear(4, 2).eval(), (torch.randn(3, 7, 4),)
+    module, example = torch.nn.Conv1d(4, 2, 3, padding=1).eval(), (torch.randn(3, 4, 7),)
     with pytest.raises(rnnx.InputError, match=r"int8 is for the recurrent layers.*export in fp32"):
         export_model(module, tmp_path / "m", example=example, precision="int8", **LIMITS)
 
