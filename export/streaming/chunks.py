@@ -33,9 +33,12 @@ def in_chunks(run: Run, manifest: Manifest, feed: Feed, lengths: bool = False) -
         s.name: [[] for _ in range(rows)] for s in manifest.outputs
     }
     cuts = _cuts(rows, steps, manifest.stream.frame, manifest.limits.min_length)
-    for group, starts, sizes in _runs(cuts, lengths or manifest.padding.ignored):
-        real = step_mask(sizes, sizes.max())
-        places = np.minimum(starts[:, None] + np.arange(sizes.max()), steps - 1)
+    ragged = lengths or manifest.padding.ignored
+    for group, starts, sizes in _runs(cuts, ragged):
+        # Even a chunk that runs alone is padded, as an engine may pad it to a compiled length.
+        width = int(sizes.max()) + (ragged and int(sizes.max()) < manifest.limits.max_length)
+        real = step_mask(sizes, width)
+        places = np.minimum(starts[:, None] + np.arange(width), steps - 1)
         chunk = {
             s.name: values[s.name][(group[:, None], places) if s.role == "step" else group]
             for s in manifest.data_inputs
@@ -43,7 +46,7 @@ def in_chunks(run: Run, manifest: Manifest, feed: Feed, lengths: bool = False) -
         given = Probe("", manifest.inputs, chunk, {"time": real}).filled().feed
         outputs = run(given | ({KERNEL_LENGTHS: sizes.astype(np.int32)} if lengths else {}))
         for spec in manifest.outputs:
-            if outputs[spec.name].shape != spec.shape_for(len(group), int(sizes.max())):
+            if outputs[spec.name].shape != spec.shape_for(len(group), width):
                 raise EngineError(f"a chunk gives {spec.name} the wrong shape")
             outputs[spec.name] = spec.rows_first(outputs[spec.name])
             for row, size, piece in zip(group, sizes, outputs[spec.name], strict=True):

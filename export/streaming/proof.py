@@ -79,8 +79,9 @@ class _StreamProof:
         self._precision, manifest = draft.manifest.precision, self._manifest
         if plan.stream.frame > manifest.limits.max_length:
             raise Obstacle(f"a frame has {plan.stream.frame} steps, which is over max_length")
-        recurrent = {spec.name.partition(".")[0] for spec in plan.stream.lifted}
-        if manifest.network and not recurrent <= {"hidden", "cell", "started"}:
+        names = (spec.name.removeprefix("stream.") for spec in plan.stream.lifted)
+        self._kinds = {name.partition(".")[0] for name in names}
+        if manifest.network and not self._kinds <= {"hidden", "cell", "started"}:
             raise Obstacle("it has a state that the fused engines do not keep")
         try:
             oracle = oracle if manifest.axes else _FedBack(oracle, manifest)
@@ -120,7 +121,8 @@ class _StreamProof:
         variants, held = Variants(self._model, self._precision), self._draft.files[GRAPH]
         files = {GRAPH: _without_weights(variants.runnable[PLAIN], held)}
         graphs = variants.runnable | {PLAIN: with_weights(files[GRAPH], held)}
-        if self._draft.manifest.padding.ignored:  # The states may still run on into the padding.
+        # The states may still run on into the padding. A history does, even if no probe fills it.
+        if self._draft.manifest.padding.ignored and "history" not in self._kinds:
             self._stream = replace(self._stream, ignores_padding=True)
             if not self._check(PLAIN, graphs[PLAIN]).passed:
                 self._stream = replace(self._stream, ignores_padding=False)

@@ -151,3 +151,13 @@ def test_the_samples_show_a_lost_state_that_noise_does_not(tmp_path, monkeypatch
     options = {"axes": {"x": "batch,time"}, "max_length": 16, "max_batch": 2}
     path = export_model(module, tmp_path / "m.rnnx", example=(x,), samples=(x + 100,), **options)
     assert "whole run on your samples" in read_bundle(path).manifest.obstacles["stream"]
+
+
+@pytest.mark.parametrize(("name", "max_batch"), [("plain rnn", 1), ("after a peak", 2)])
+def test_a_state_that_runs_on_into_padding_is_never_said_to_ignore_it(name, max_batch, tmp_path):
+    options = {"axes": {"x": "batch,time"}, "max_length": 16, "max_batch": max_batch}
+    x = torch.randn(2, 9, 4, generator=torch.Generator().manual_seed(0))
+    path = export_model(made(name)[0], tmp_path / "m.rnnx", example=(x,), **options)
+    manifest = read_bundle(path).manifest
+    assert manifest.padding.ignored
+    assert not manifest.stream.ignores_padding
