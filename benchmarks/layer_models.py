@@ -74,6 +74,21 @@ class PlainDenoiser(Denoiser):
         self.rnn = nn.RNN(units, units, 2, batch_first=True)  # type: ignore[assignment]
 
 
+class HandWritten(nn.Module):
+    """Loops over a cell of its own, so no layer is ours, and only our overhead shows."""
+
+    def __init__(self, units: int) -> None:
+        super().__init__()
+        self.front, self.cell = nn.Linear(64, units), nn.Linear(units, units)
+
+    def forward(self, x: Tensor) -> Tensor:
+        state, steps = x.new_zeros(x.size(0), self.cell.in_features), []
+        for step in self.front(x).unbind(1):
+            state = functional.softsign(step + self.cell(state))
+            steps.append(state)
+        return torch.stack(steps, dim=1)
+
+
 @dataclass(frozen=True)
 class Shape:
     """A model, and the batches that it is timed on, each as its rows and its longest row."""
@@ -102,8 +117,9 @@ SHAPES = (
     Shape("BiLSTM 256", LineReader, 32, 256, ((1, 64), (16, 64)), ((16, 64),)),
     Shape("2 x GRU 256", Denoiser, 64, 256, ((1, 200), (64, 1)), ((16, 200),)),
 )
-# These have the least to gain: short calls, narrow layers, and the cheapest cell.
+# These have the least to gain: short calls, narrow layers, the cheapest cell, and none of ours.
 HARD_SHAPES = (
     Shape("2 x GRU 24", Denoiser, 64, 24, ((1, 400), (32, 50))),
     Shape("2 x RNN 128", PlainDenoiser, 64, 128, ((1, 100), (128, 1), (32, 50))),
+    Shape("Own cell 128", HandWritten, 64, 128, ((1, 100), (32, 50))),
 )
