@@ -10,7 +10,7 @@ own cropping removes what it gave.
 import functools
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -112,8 +112,7 @@ class _LiftingPass(HistoryPass):
                     if value.is_graph_output():
                         raise Obstacle.at(losers[value], SHORTENS)
         for value, first in losers.items():
-            node = value.producer()
-            assert node is not None
+            node = cast(ir.Node, value.producer())
             _, after = self.only_time_axis(node, value)
             for index, x in self.timed_inputs(node):
                 _, before = self.only_time_axis(node, x)

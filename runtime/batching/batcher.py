@@ -153,13 +153,13 @@ class Batcher:
         batch: Batch | None
         if alone:
             owner.check_stream(streams)
-            batch = owner.check(chunks, inputs, outputs)
+            batch = owner.chunks.one(chunks, inputs, outputs)
             batch.streams = [streams]
         else:
             batch = owner.check_many(streams, chunks, inputs, outputs)
 
         def finish(results: Outputs) -> Any:
-            rows = owner.format(_copy(results), batch.wanted if batch else None)
+            rows = owner.chunks.format(_copy(results), batch.wanted if batch else None)
             return rows[0] if alone else rows
 
         return batch, finish

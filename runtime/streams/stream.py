@@ -121,7 +121,7 @@ class Streams:
     ) -> list[dict[str, Any]]:
         """Takes all three steps, for the arguments of `Model.push`."""
         batch = self._batch(streams, chunks, inputs, outputs)
-        return self.format(self.run(batch.streams, batch), batch.wanted) if batch else []
+        return self.chunks.format(self.run(batch.streams, batch), batch.wanted) if batch else []
 
     def check_many(
         self, streams: Any, chunks: Any, inputs: dict[str, Any], outputs: Any = None
@@ -130,14 +130,6 @@ class Streams:
         batch = self._batch(streams, chunks, inputs, outputs)
         self._check_streams(batch.streams if batch else ())
         return batch
-
-    def check(self, chunk: Any, inputs: dict[str, Any], outputs: Any = None) -> Batch:
-        """Validates the arguments of `Stream.push`. The batch may share the caller's arrays."""
-        return self.chunks.one(chunk, inputs, outputs)
-
-    def check_frames(self, batch: Batch) -> None:
-        """Completes the check of a batch that was validated against `manifest` in another way."""
-        self.chunks.check_frames(batch)
 
     def check_stream(self, stream: Any, row: int | None = None) -> None:
         if type(stream) is not Stream:
@@ -165,12 +157,6 @@ class Streams:
         finally:
             self._turns.give_back(group)
         return outputs
-
-    def format(
-        self, outputs: Outputs, wanted: tuple[str, ...] | None = None
-    ) -> list[dict[str, Any]]:
-        """Returns what `Stream.push` would for each row."""
-        return self.chunks.format(outputs, wanted)
 
     def close(self) -> None:
         self._carrier = None

@@ -143,7 +143,7 @@ class Codec:
         batch, restore = from_padded(streams.manifest, self._arrays(layout, lists, body, end))
         if batch.tensors and not batch.rows:  # A mask hides every step.
             raise InputError(EMPTY)
-        streams.check_frames(batch)
+        streams.chunks.check_frames(batch)
         return layout, batch, lambda outputs: self._encode(template, fields, restore(outputs))
 
     def tokenize(self, decoded: Texts) -> Decoded:
