@@ -2,8 +2,8 @@
 //
 // An input is a bundle's parts, separated by kSeparator: the manifest's fields, the header and the
 // data of the references, model.onnx, the tokenizer, the header and the data of the weights, and
-// tensorrt.onnx. They are written with correct hashes, as a malicious bundle would be. seeds.py
-// makes the first inputs.
+// the five other graphs. They are written with correct hashes, as a malicious bundle would be.
+// seeds.py makes the first inputs.
 #include <random>
 
 #include "engines/padding.hpp"
@@ -60,7 +60,7 @@ bool is_quick(const Manifest& manifest) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   std::string_view left(reinterpret_cast<const char*>(data), size);
-  std::string parts[8];
+  std::string parts[12];
   for (std::string& part : parts) {
     part = left.substr(0, left.find(kSeparator));
     left.remove_prefix(std::min(left.size(), part.size() + kSeparator.size()));
@@ -72,7 +72,13 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   Files files{{kReference, tensors(1)}, {kGraph, parts[3]}};
   if (!parts[4].empty()) files[kTokenizer] = parts[4];
   if (!parts[6].empty()) files[kWeights] = tensors(5);
-  if (!parts[7].empty()) files[kLoweredGraph] = parts[7];
+  const std::string* part = &parts[7];
+  for (const std::string& name :
+       {std::string(kLoweredGraph), std::string(kKernelGraph), stream_graph(kGraph),
+        stream_graph(kLoweredGraph), stream_graph(kKernelGraph)}) {
+    if (!part->empty()) files[name] = *part;
+    ++part;
+  }
   static const Folder folder;
   const char* path = folder.seal(parts[0], files);
 
@@ -80,6 +86,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const Bundle bundle(path);
     if (!is_quick(bundle.manifest)) return 0;
     run_padded(bundle);
+    for (const Manifest& form : {bundle.manifest, bundle.manifest.for_streams()}) {
+      bundle.graph(form.kernels ? kKernelGraph : kGraph, form);
+    }
     if (!bundle.network) return 0;
   } catch (const Error& error) {
     if (error.status != RNNX_INVALID_MODEL) std::abort();
@@ -89,6 +98,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   rnnx_model* model = nullptr;
   const rnnx_status status = rnnx_model_open(path, &options, &model);
   if (status != RNNX_OK && status != RNNX_CHECK_FAILED) std::abort();
+  rnnx_stream* stream = nullptr;  // The first stream checks the model's references in chunks.
+  if (model && rnnx_stream_create(model, &stream) == RNNX_OK) rnnx_stream_free(stream);
   rnnx_model_free(model);
   return 0;
 }

@@ -13,15 +13,12 @@ def compact(fields: object) -> bytes:
     return json.dumps(fields, separators=(",", ":")).encode()
 
 
-def seed(bundle: Path, probes: int, add_tensorrt_graph: bool = False) -> bytes:
+def seed(bundle: Path, probes: int) -> bytes:
     """Returns a bundle as one fuzzer input, trimmed because small inputs are searched faster."""
     files = {path.name: path.read_bytes() for path in bundle.iterdir()}
     manifest = json.loads(files["manifest.json"])
     del manifest["checksum"], manifest["files"], manifest["references"][probes:]
     del manifest["parity"][1:]
-    if add_tensorrt_graph:
-        manifest["format_version"] = 2
-        files["tensorrt.onnx"] = files["model.onnx"]
 
     def halves(name: str) -> list[bytes]:
         data = files.get(f"{name}.safetensors", b"")
@@ -29,7 +26,9 @@ def seed(bundle: Path, probes: int, add_tensorrt_graph: bool = False) -> bytes:
         return [data[8:end], data[end:]]
 
     parts = [compact(manifest)[1:], *halves("reference"), files["model.onnx"]]
-    parts += [files.get("tokenizer.json", b""), *halves("weights"), files.get("tensorrt.onnx", b"")]
+    parts += [files.get("tokenizer.json", b""), *halves("weights")]
+    graphs = ["tensorrt", "kernels", "stream", "stream-tensorrt", "stream-kernels"]
+    parts += [files.get(f"{name}.onnx", b"") for name in graphs]
     return b"\n~~~\n".join(parts)
 
 
@@ -37,9 +36,9 @@ def main(out: str, *others: str) -> None:
     Path(out).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         made = [handmade.bundle(Path(scratch, name), name) for name in handmade.PADDINGS]
-        for index, bundle in enumerate([ROOT / "tests/frozen/format-1.rnnx", *made, *others]):
+        frozen = [ROOT / f"tests/frozen/format-{version}.rnnx" for version in (1, 2)]
+        for index, bundle in enumerate([*frozen, *made, *others]):
             Path(out, f"seed-{index}").write_bytes(seed(Path(bundle), probes=5))
-        Path(out, "seed-format-2").write_bytes(seed(made[0], probes=5, add_tensorrt_graph=True))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from support.shared_data import ROOT
 pytestmark = pytest.mark.slow
 GONE = object()
 VALUES = [GONE, None, True, -1, 0, 1, 2, 0.5, 2**31, "", "int64", [], {}]
+NEW_IN_FORMAT_2 = ("constants", "kernels", "longest_proved", "stream")
 
 
 def places(value, path=()):
@@ -41,13 +42,15 @@ def change(place, value, manifest):
         holder[place[-1]] = value
 
 
-@pytest.mark.parametrize("engine", ["cpu", "ort"])
-def test_any_value_in_any_field_gives_both_the_same_verdict(engine, prefix, tmp_path):
-    source, path = ROOT / "tests/frozen/format-1.rnnx", tmp_path / "m"
-    if engine == "ort":
+@pytest.mark.parametrize(("engine", "version"), [("cpu", 1), ("ort", None), ("ort", 2)])
+def test_any_value_in_any_field_gives_both_the_same_verdict(engine, version, prefix, tmp_path):
+    source, path = ROOT / f"tests/frozen/format-{version}.rnnx", tmp_path / "m"
+    if version is None:
         source = handmade.bundle(tmp_path / "source")
     library, verdicts, disputed = c_api.library(prefix), set(), []
     for place in places(json.loads((source / "manifest.json").read_text())):
+        if version == 2 and place[0] not in NEW_IN_FORMAT_2:
+            continue
         for value in VALUES:
             resealed(source, path, functools.partial(change, place, value))
             in_c = opens(c_api.Failure, c_api.Handle, library, path, engine)

@@ -31,6 +31,25 @@ def test_a_format_1_bundle_opens_whole(load):
     assert model.predict([expected["text"]])[0]["label"] == expected["label"]
 
 
+def test_a_format_2_bundle_opens_whole(load):
+    path = FROZEN.with_name("format-2.rnnx")
+    expected = json.loads(path.with_suffix(".expected.json").read_text())
+    scores = load(path).run([expected["x"], expected["x"][:2]])["scores"]
+    assert_close(scores, [expected["scores"], expected["scores_after_two_steps"]], atol=1e-3)
+
+
+@pytest.mark.parametrize("engine", ["cpu", "ort"])
+def test_a_format_2_bundle_streams_in_the_arithmetic_that_passed_its_gate(engine, caplog):
+    path = FROZEN.with_name("format-2.rnnx")
+    expected = json.loads(path.with_suffix(".expected.json").read_text())
+    with rnnx.load(path, engine) as model, model.stream() as stream:
+        early, late = (stream.push(x)["scores"] for x in (expected["x"][:2], expected["x"][2:]))
+        assert sorted(stream.state) == ["cell.0", "hidden.0"]
+    assert early == pytest.approx(expected["scores_after_two_steps"], abs=1e-3)
+    assert late == pytest.approx(expected[f"released_{engine}_scores"], abs=2e-6)
+    assert not caplog.records  # The engine warns if it cannot use a stored graph.
+
+
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_a_format_1_bundle_keeps_the_arithmetic_that_passed_its_gate(precision):
     path = FROZEN.with_name(f"format-1-{precision}.rnnx")
