@@ -151,14 +151,15 @@ def test_the_advice_for_a_truncated_manifest_is_one_that_export_takes(old):
         read_bundle(old)
 
 
-def test_an_onnx_file_that_lists_an_input_as_an_output_is_told_so(old, tmp_path):
+def test_an_onnx_file_that_lists_an_input_as_an_output_gives_it_under_another_name(tmp_path):
     text = """<ir_version: 8, opset_import: ["" : 17]>
     g (float[batch, time, 4] x) => (float[batch, time, 4] y, float[batch, time, 4] x)
     { y = Relu(x) }"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
-    with pytest.raises(rnnx.InputError, match="x is both an input and an output"):
-        export_model(tmp_path / "m.onnx", old, axes={"x": "batch,time"})
-    assert read_bundle(old).manifest.model == "attbilstm"
+    options = {"axes": {"x": "batch,time"}, "max_batch": 4, "max_length": 8}
+    model = rnnx.load(export_model(tmp_path / "m.onnx", tmp_path / "m", **options))
+    outputs = {name: rows[0].tolist() for name, rows in model.run([[[1, -2, 3, 4]]]).items()}
+    assert outputs == {"y": [[1, 0, 3, 4]], "x_out": [[1, -2, 3, 4]]}
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ def test_an_engine_that_gives_wrong_answers_is_refused_and_passed_over(bundle, t
 
 
 def test_when_no_engine_works_each_says_why(bundle, tmp_path):
-    edits = {"weights": wrong_weights, "model": unknown_operator}
+    edits = {"weights": wrong_weights, "model": unknown_operator, "kernels": unknown_operator}
     with pytest.raises(rnnx.EngineError, match=r"(?s)cpu: .*reference check.*ort: .*NoSuchOp"):
         rnnx.load(resealed(bundle("attbilstm-ids"), tmp_path / "m", **edits))
 
