@@ -145,7 +145,9 @@ class AxisFinder:
         # Prefer the group that lengthens the latest recurrent layer: in a nested model, such as
         # characters within words, the outer layer runs last.
         last_layer = {group: _last_difference(base, steps) for group, steps in groups.items()}
-        if len(groups) > 1:  # With no such layer, time is what a Python loop runs over.
+        if (
+            len(groups) > 1
+        ):  # With no such layer, an axis that a loop runs over (-1) beats the rest.
             last_layer = {g: i if i >= 0 else self._is_looped(g) - 2 for g, i in last_layer.items()}
         chosen: list[list[InputAxis]] = []
         for group in sorted(groups, key=last_layer.__getitem__, reverse=True):
@@ -153,7 +155,7 @@ class AxisFinder:
             rivals = [g for g in groups if g != group and dict(g).keys() & dict(group).keys()]
             name, index = group[0]
             if used & dict(group).keys() or (
-                chosen and last_layer[group] < 0 and self._source.dynamic_axes is None
+                chosen and last_layer[group] < -1 and self._source.dynamic_axes is None
             ):
                 message = "axis %d of %s could vary, and is fixed at the example's %d"
                 _log.warning(message, index, name, self._size(group[0]))

@@ -212,6 +212,19 @@ def test_time_is_the_axis_that_a_loop_runs_over_although_others_can_grow():
     assert x.shape == ["batch", 4, "time", 6]
 
 
+def test_a_loop_over_a_second_sequence_gives_it_a_time_axis_of_its_own():
+    def teaches(m, x, targets):
+        state = x[:, 0]
+        for step in *x.unbind(1), *targets.unbind(1):
+            state = (state + step).tanh()
+        return m.head(state)
+
+    example = torch.randn(3, 7, 6), torch.randn(3, 9, 6)
+    source = ModuleSource(private_copy(Parts(teaches)), "", example)
+    inputs = find_inputs(source, ValueRanges(source, None), {}, None)
+    assert [spec.shape for spec in inputs] == [["batch", "time", 6], ["batch", "time2", 6]]
+
+
 def test_an_axis_of_layers_that_is_only_indexed_is_not_time():
     module = Parts(lambda m, x, h: m.head(x + h[0] * h[1]))
     source = ModuleSource(private_copy(module), "", (torch.randn(3, 6), torch.randn(2, 3, 6)))
