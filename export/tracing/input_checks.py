@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -73,6 +74,8 @@ class TruthTests(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         value = func(*args, **kwargs or {})
+        if func is torch._is_all_true:  # noqa: SLF001  PyTorch's own checks are not the user's.
+            return bool(value)
         if func in _TO_PYTHON and not self.took_numbers:
             self.took_numbers = _has_jumps(current_instruction().code)
         if func is not Tensor.__bool__:

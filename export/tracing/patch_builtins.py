@@ -10,14 +10,16 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
+from types import GenericAlias
 from typing import Any
 
 import numpy as np
 import torch
 from torch import SymInt, Tensor
+from torch._subclasses import FakeTensor
 
 from rnnx.export.tracing.control_flow import sequences
-from rnnx.export.tracing.control_flow.scalars import as_number, is_unknown
+from rnnx.export.tracing.control_flow.scalars import as_number, as_tensor, is_unknown
 
 
 class NoSingleValue(TypeError):
@@ -129,11 +131,22 @@ def _sorted(values: Any, /, **options: Any) -> Any:
     return SymbolicList(vector.sort(descending=options.get("reverse", False)).values)
 
 
-def sqrt(value: Any, /, original: Callable[[Any], float] = math.sqrt) -> Any:
-    if isinstance(value, Tensor) and torch.compiler.is_exporting():
-        return value.sqrt()
-    symbolic = isinstance(value, SymInt | torch.SymFloat)
-    return torch.sym_float(value) ** 0.5 if symbolic else original(value)
+def _real_function(name: str, original: Any, value: Any, /, *base: Any) -> Any:
+    """Applies a function of `math` to a size, a loop's index or a traced tensor."""
+    if not isinstance(value, FakeTensor | SymInt | torch.SymFloat):
+        return original(value, *base)
+    if name == "sqrt" and not isinstance(value, Tensor):  # Python may still need a number of it.
+        return torch.sym_float(value) ** 0.5
+    result = getattr(torch, name)(as_tensor(value).float())
+    return result / math.log(*base) if base else result
+
+
+def patches() -> Iterator[tuple[Any, str, Any]]:
+    """Yields an owner, an attribute and its value during a trace."""
+    for name in ("sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos", "tanh"):
+        yield math, name, functools.partial(_real_function, name, getattr(math, name))
+        for kind in SymInt, torch.SymFloat:  # NumPy calls an object's method of the same name.
+            yield kind, name, lambda self, name=name: getattr(math, name)(self)
 
 
 class SymbolicType(type):
@@ -162,6 +175,9 @@ class SymbolicType(type):
 
     def __call__(cls, *values: Any, **options: Any) -> Any:
         kind, value = cls.kind, next(iter(values), None)
+        if kind is type:  # `type(x) is tuple` must meet the same replacement on both sides.
+            found = type(*values, **options)
+            return next((each for each in BUILTINS.values() if real_type(each) is found), found)
         if kind is range:
             values = tuple(map(as_number, values)) if torch.compiler.is_exporting() else values
             return SymbolicRange(*values) if any(map(is_dynamic, values)) else range(*values)
@@ -197,5 +213,8 @@ BUILTINS = {
     "min": functools.partial(_max_or_min, "min"),
     "sorted": _sorted,
     "range": SymbolicType("range", (), {"kind": range}),
+    "type": SymbolicType(
+        "type", (), {"kind": type, "__class_getitem__": classmethod(GenericAlias)}
+    ),
     **{k.__name__: SymbolicType(k.__name__, (k,), {"kind": k}) for k in (int, float, list, tuple)},
 }

@@ -3,13 +3,16 @@
 import re
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rnnx.export.tracing import patch_rnn
 from rnnx.export.tracing.control_flow import sequences
+from rnnx.export.tracing.control_flow.context import Unsupported
 from rnnx.export.tracing.patch_builtins import (
     SymbolicList,
     SymbolicRange,
@@ -42,10 +45,8 @@ class SymbolicOps(TorchFunctionMode):
             return func(first, tuple(map(_as_index, args[1])))
         if name in ("tolist", "unbind") and first.ndim == 1 and is_dynamic(first.shape[0]):
             return SymbolicList(first)
-        if name == "squeeze" and len(args) == 1 and not kwargs:
-            # Squeeze only static axes, or a batch of one row would lose its batch axis.
-            fixed = [i for i, size in enumerate(first.shape) if not is_dynamic(size) and size == 1]
-            return first.squeeze(fixed) if fixed else first
+        if name == "squeeze" and args and first.ndim:
+            return _squeeze(*args, *kwargs.values())
         if name.rstrip("_") in ("clamp", "clip") and args and first.is_floating_point():
             # The exporter fails on an int beside a float.
             args, kwargs = tree_map_only(int, float, (args, kwargs))
@@ -53,6 +54,8 @@ class SymbolicOps(TorchFunctionMode):
             pooled = _global_pool(pool[1], int(pool[2]), *args, **kwargs)
             if pooled is not None:
                 return pooled
+        if name == "istft":
+            return _istft(*args, **kwargs)
         if name == "max_pool1d":
             return _max_pool1d(*args, **kwargs)
         if name == "adaptive_avg_pool1d" and [*args, *kwargs.values()][-1] in (1, (1,), [1]):
@@ -81,6 +84,16 @@ def _as_index(part: Any) -> Any:
 
 def _is_reversal(index: Any) -> bool:
     return isinstance(index, slice) and index.start is index.stop is None and index.step == -1
+
+
+def _squeeze(x: Tensor, *axes: Any) -> Tensor:
+    """Removes only axes that always have size 1, so that a batch of one row keeps its axis.
+
+    PyTorch ignores any other axis that it is given, and ONNX would fail on it.
+    """
+    named = tree_leaves(axes) or range(x.ndim)
+    fixed = [axis for axis in named if not is_dynamic(x.shape[axis]) and x.shape[axis] == 1]
+    return x.squeeze(fixed) if fixed else x
 
 
 def _global_pool(
@@ -114,3 +127,36 @@ def _max_pool1d(
 
     sizes = pair(kernel_size, 1), pair(stride or kernel_size, 1), pair(padding, 0)
     return torch.max_pool2d(input.unsqueeze(-2), *sizes, pair(dilation, 1), ceil_mode).squeeze(-2)
+
+
+def _istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: Any = None,
+    return_complex: bool = False,
+) -> Tensor:
+    """Inverts a short-time Fourier transform by a transposed convolution. ONNX has no operator."""
+    if return_complex:
+        raise Unsupported("asks torch.istft for a complex signal. Ask it for a real one")
+    hop, bins = hop_length or n_fft // 4, n_fft // 2 + 1
+    window = torch.ones(win_length or n_fft) if window is None else window
+    spare = n_fft - window.shape[0]
+    window = functional.pad(window, (spare // 2, spare - spare // 2))
+    # Each kernel is the signal of one bin's real or imaginary part.
+    units = np.concatenate([np.eye(bins), 1j * np.eye(bins)])
+    signals = np.fft.irfft(units, n_fft, norm="ortho" if normalized else "backward")
+    kernels = torch.tensor(signals, dtype=torch.float32) * window
+    frames = torch.cat(torch.view_as_real(input)[..., :bins, :, :].unbind(-1), -2)
+    sums = functional.conv_transpose1d(frames, kernels[:, None], stride=hop)
+    ones = torch.ones_like(frames[..., :1, :])
+    weights = functional.conv_transpose1d(ones, window.square()[None, None], stride=hop)
+    signal, margin = (sums / weights.clamp(min=1e-11)).squeeze(-2), n_fft // 2 * center
+    if length is None:
+        return signal[..., margin : -margin or None]
+    return patch_rnn.resized(signal[..., margin:], signal.ndim - 1, length)

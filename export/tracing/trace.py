@@ -6,7 +6,6 @@ of each `if` on a size, so it also reports the shapes that take the other side, 
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from rnnx.export.parity.layer_diff import recorded
 from rnnx.export.parity.probes import Probe
 from rnnx.export.sources import torchscript
 from rnnx.export.sources.arguments import InputSlot, graph_dtype
-from rnnx.export.tracing import patch_numpy, patch_rnn
+from rnnx.export.tracing import patch_builtins, patch_numpy, patch_rnn
 from rnnx.export.tracing.blame import LineTracker, TraceAborted
 from rnnx.export.tracing.control_flow import context, ops
 from rnnx.export.tracing.control_flow.branches import all_ways
@@ -30,7 +29,7 @@ from rnnx.export.tracing.control_flow.origins import Origins
 from rnnx.export.tracing.control_flow.results import EarlyEnd, with_early_ends
 from rnnx.export.tracing.control_flow.rewrite import rewritten
 from rnnx.export.tracing.control_flow.scan_nodes import replace_markers
-from rnnx.export.tracing.patch_builtins import SymbolicList, sqrt
+from rnnx.export.tracing.patch_builtins import SymbolicList
 from rnnx.export.tracing.patch_ops import SymbolicOps
 from rnnx.runtime.bundle.manifest import Limits, TensorSpec
 from rnnx.runtime.engines.ort import Graph
@@ -135,8 +134,8 @@ class Trace:
             undo.callback(context.ACTIVE.reset, context.ACTIVE.set(flow))
             undo.enter_context(rewritten(self._seen.functions))
             patches = *patch_rnn.patches(), *patch_numpy.patches(), *ops.patches()
-            patches += tuple(torchscript.patches())
-            for patch in *patches, (math, "sqrt", sqrt):
+            patches += (*torchscript.patches(), *patch_builtins.patches())
+            for patch in patches:
                 _patch(undo, *patch)
             layers = undo.enter_context(recorded(self._module)) if self._of_layers else {}
             with SymbolicOps(), tracker.tracking():

@@ -1,5 +1,7 @@
 """Everyday Python in a `forward`: checks of the input, and builtin types as dtypes."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from rnnx.export import export_model
 from rnnx.export.sources.torch_module import ModuleSource, private_copy
 from rnnx.export.tracing.blame import _explain
 from rnnx.export.tracing.input_checks import find_input_checks
+from rnnx.runtime.bundle.reader import read_bundle
 
 from support.comparing import assert_padded_matches
 from support.user_models import features_and_mask, pack
@@ -73,6 +76,34 @@ def test_builtin_types_serve_as_dtypes(tmp_path):
     module, limits = BuiltinTypes(), {"max_batch": 8, "max_length": 30}
     path = export_model(module, tmp_path / "m", example=features_and_mask, **limits)
     assert_padded_matches(rnnx.load(path), path, module, features_and_mask(5, 11))
+
+
+class Enhancer(nn.Module):
+    """Masks a spectrum, with several calls that PyTorch's exporter does not take as they are."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(5, 5, batch_first=True)
+        self.window = torch.hann_window(6)
+
+    def forward(self, wave):
+        spectrum = torch.stft(wave, 8, 2, 6, self.window, return_complex=True)
+        result = self.gru(spectrum.abs().transpose(1, 2))
+        scores = result[0] if type(result) is tuple else -result[0]
+        scores = scores.squeeze(2).squeeze(dim=0)
+        mask = torch.distributions.Categorical(logits=scores).probs.transpose(-2, -1)
+        mask = mask * math.log(wave.size(1), 2) / np.sqrt(wave.size(1))
+        whole = torch.istft(spectrum * mask, 8, 2, 6, self.window, length=wave.size(1))
+        return whole, torch.istft(spectrum * mask, 8, 2, normalized=True)
+
+
+@pytest.mark.slow
+def test_everyday_calls_that_onnx_lacks_are_rewritten(tmp_path):
+    module, limits = Enhancer(), {"max_batch": 4, "max_length": 40}
+    path = export_model(module, tmp_path / "m", example=(torch.randn(3, 11),), **limits)
+    assert "batch" not in read_bundle(path).manifest.obstacles
+    for shape in (2, 5), (4, 26):
+        assert_padded_matches(rnnx.load(path), path, module, (torch.randn(shape),))
 
 
 @pytest.mark.parametrize("text", ["Each layer needs a name", "there is no one value"])
