@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-LOOPS, BRANCHES, DECODERS = {}, {}, {}
+LOOPS, BRANCHES, DECODERS, ONE_ROW_DECODERS = {}, {}, {}, {}
 
 
 def among(kind):
@@ -365,14 +365,27 @@ def into_a_tensor(m, x):
     return scores[:, : t + 1].softmax(2)
 
 
+@among(ONE_ROW_DECODERS)
 def without_the_end(m, x):
-    """This one takes a single row."""
     (h, token), written = start(m, x), []
     for _ in range(2 * x.size(1)):
         h, token = advance(m, h, token)
         if token.item() == 0:
             return written
         written.append(token.item())
+    return written
+
+
+@among(ONE_ROW_DECODERS)
+def may_end_in_its_first_pass(m, x):
+    """Its first pass is traced apart, as `token` changes shape."""
+    h, token, written = start(m, x)[0], torch.tensor([[1]]), []
+    for _ in range(6):
+        h, best = advance(m, h, token.view(1))
+        if best.item() == 0:
+            break
+        written.append(best.item())
+        token = best.squeeze()
     return written
 
 

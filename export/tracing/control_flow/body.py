@@ -84,8 +84,7 @@ class Body:
 
     def any_of(self, chosen: Sequence[bool]) -> Tensor:
         """Returns whether the pass takes one of these paths."""
-        own = [each for each, wanted in zip(self._conditions, chosen, strict=True) if wanted]
-        return functools.reduce(operator.or_, own, as_tensor(False))
+        return either(self._conditions, chosen)
 
     def merged(self, values: Sequence[Any]) -> Any:
         return merged(self.paths, self._conditions, values)
@@ -130,25 +129,12 @@ class Body:
         return self.collect((taken if self._active is None else taken & self._active).long())
 
     def tally(self, chosen: Sequence[bool]) -> Later:
-        """Returns the number of passes that take one of these paths, as a symbol.
-
-        If that differs by row, the symbol's own value is the largest possible, so that tensors
-        keep every pass. The rows' values are in `Flow.endings`.
-        """
+        """Returns the number of passes that take one of these paths, as from `ending`."""
         if all(chosen) and not self.ends_early:
             return lambda: self.count
         if (key := tuple(chosen)) not in self._tallies:
-            flags = self.flags(chosen)
-
-            @functools.cache
-            def total() -> Size:
-                counts = flags().sum(0)
-                symbol = opaque(self.most, 1, is_alias=False) if counts.ndim else as_number(counts)
-                torch._check(symbol >= int(all(chosen) and self._alive is None))  # noqa: SLF001
-                current().endings[expression(symbol)] = self.most, counts
-                return symbol
-
-            self._tallies[key] = total
+            flags, least = self.flags(chosen), int(all(chosen) and self._alive is None)
+            self._tallies[key] = functools.cache(lambda: ending(self.most, flags().sum(0), least))
         return self._tallies[key]
 
     def close(self) -> None:
@@ -166,6 +152,24 @@ class Body:
             version=1,
         )
         self._results = [current().origins.add_varying(each) for each in results]
+
+
+def either(conditions: Sequence[Tensor], chosen: Sequence[bool]) -> Tensor:
+    """Returns whether one of the chosen conditions holds."""
+    own = [each for each, wanted in zip(conditions, chosen, strict=True) if wanted]
+    return functools.reduce(operator.or_, own, as_tensor(False))
+
+
+def ending(most: Size, counts: Tensor, least: int = 0) -> Size:
+    """Returns a count of passes that depends on values, as a symbol.
+
+    If it differs by row, the symbol's own value is the largest possible, so that tensors keep every
+    pass. The rows' values are in `Flow.endings`.
+    """
+    symbol = opaque(most, 1, is_alias=False) if counts.ndim else as_number(counts)
+    torch._check(symbol >= least)  # noqa: SLF001  It has no public name.
+    current().endings[expression(symbol)] = most, counts
+    return symbol
 
 
 def _number(symbol: Any) -> int:

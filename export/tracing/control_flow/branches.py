@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from rnnx.export.sources.tracebacks import Line, is_user_frame
 from rnnx.export.tracing.control_flow.context import ACTIVE, Hopeless, Restart, Unsupported, current
+from rnnx.export.tracing.control_flow.remainders import aligned, is_remainder_test
 from rnnx.export.tracing.control_flow.scalars import (
     NUMBERS,
     as_number,
@@ -125,18 +126,22 @@ def recording(roots: Sequence[Any]) -> Iterator[Snapshot]:
         watchers.remove(snapshot.before_write)
 
 
-def explore(snapshot: Snapshot, begin: Callable[[], Any]) -> Generator[Attempt, None, list[Path]]:
+def explore(
+    snapshot: Snapshot, begin: Callable[[], Any], size_test: SymBool | None = None
+) -> Generator[Attempt, None, list[Path]]:
     """Yields an attempt for each way through the body, and leaves the state as it was.
 
     `begin` prepares a run and returns its element. A way that ends in a `raise` is left out, since
-    a graph assumes valid input.
+    a graph assumes valid input. A test of sizes goes the traced way, unless it is `size_test`.
     """
     paths: list[Path] = []
     script: list[bool] = []
     while True:
         decisions: list[Decision] = []
         attempt = Attempt(begin(), catches=True)
-        with deciding(functools.partial(_decide, script, decisions)):
+        decider = functools.partial(_decide, script, decisions)
+        decider.takes_size = functools.partial(same, size_test)  # type: ignore[attr-defined]
+        with deciding(decider):
             yield attempt
         changes = snapshot.restore()
         script = [decision.outcome for decision in decisions]
@@ -280,26 +285,43 @@ def branch(scope: Scope, private: Scope) -> Iterator[Attempt]:
         return
     first = Attempt(catches=True)
 
-    def interrupt(_: Any) -> bool:
+    tests = []
+
+    def interrupt(test: Any) -> bool:
+        tests.append(test)
         raise Restart(first)
 
+    interrupt.takes_size = is_remainder_test  # type: ignore[attr-defined]
     with contextlib.ExitStack() as watching:  # Most tests are plain, and need no snapshot.
         watching.enter_context(deciding(interrupt))
         first.on_chosen = watching.close
         yield first
     if isinstance(first.error, Restart) and first.error.target is first:
         with recording(scope.__closure__ or ()) as snapshot:
-            paths = yield from explore(snapshot, lambda: None)
-            try:
-                merge(snapshot, paths, cells(private))
-                return
-            except Unsupported as error:
-                if isinstance(error, Hopeless) and not current().loops:
-                    raise
-                snapshot.restore()
+            if is_remainder_test(tests[0]):
+                with contextlib.suppress(Exception):  # A side may fail at the traced size.
+                    paths = yield from explore(snapshot, lambda: None, tests[0])
+                    _align(snapshot, tests[0], *paths)
+                    merge(snapshot, paths, cells(private))
+                    return
+            else:
+                paths = yield from explore(snapshot, lambda: None)
+                try:
+                    merge(snapshot, paths, cells(private))
+                    return
+                except Unsupported as error:
+                    if isinstance(error, Hopeless) and not current().loops:
+                        raise
+            snapshot.restore()
         yield Attempt()  # The enclosing loop or function may still be able to merge the sides.
     elif first.error:
         raise first.error
+
+
+def _align(snapshot: Snapshot, test: SymBool, holds: Path, fails: Path) -> None:
+    for slot in holds.changes | fails.changes:
+        values = (path.changes.get(slot, snapshot.original(slot)) for path in (holds, fails))
+        holds.changes[slot], fails.changes[slot] = aligned(test, *values)
 
 
 def all_ways(function: Callable[[], Any], roots: Sequence[Any]) -> Any:

@@ -15,7 +15,7 @@ import torch
 from torch import SymBool, Tensor
 
 from rnnx.export.tracing.control_flow import branches
-from rnnx.export.tracing.control_flow.body import Body
+from rnnx.export.tracing.control_flow.body import Body, either, ending
 from rnnx.export.tracing.control_flow.branches import Attempt, Path, Scope, explore, recording
 from rnnx.export.tracing.control_flow.carriers import Carrier, Fixed, Last, Mismatch
 from rnnx.export.tracing.control_flow.context import (
@@ -38,7 +38,7 @@ from rnnx.export.tracing.control_flow.scalars import (
     known_values,
     opaque,
 )
-from rnnx.export.tracing.control_flow.sequences import Run
+from rnnx.export.tracing.control_flow.sequences import Run, as_run
 from rnnx.export.tracing.control_flow.state import UNBOUND, Slot, Snapshot
 
 # A loop of a fixed count, such as one over layers, is unrolled up to this many passes.
@@ -51,7 +51,7 @@ Steps = Generator[Attempt, None, Any]
 class Loop:
     """One execution of a loop statement, which yields an attempt for each run of its body.
 
-    `scope` holds the variables that the statement names, `private` those that no other names, and
+    `scope` holds the variables that the statement names, `private` those that no other needs, and
     `targets` those that it assigns each element to.
     """
 
@@ -102,7 +102,7 @@ class Loop:
         def interrupt(_: Any) -> bool:
             raise Restart(self)
 
-        interrupt.takes_sizes = is_while  # type: ignore[attr-defined]
+        interrupt.takes_size = lambda _: is_while  # type: ignore[attr-defined]
         with recording(self._roots) as snapshot:
             try:
                 with branches.deciding(interrupt):
@@ -167,12 +167,17 @@ class Loop:
         with recording(self._roots) as snapshot:
             paths = yield from explore(snapshot, lambda: run.at(opaque(0) if run.is_blocks else 0))
             leaving = [path.attempt.left for path in paths]
+            for path in itertools.compress(paths, leaving):  # Only later passes would read these.
+                path.changes |= dict.fromkeys(self._private, UNBOUND)
+            additions = list(_optional_additions(snapshot, paths)) if any(leaving) else []
             conditions = branches.merge(snapshot, paths, self._private, by_row=any(leaving))
+            for slot, adds, added in additions:
+                count = ending(1, either(conditions, adds).long())
+                items = as_run(slot.holder[-added:])
+                slot.holder[-added:] = Run(count * added, items.element, added).ends()
         self.left = all(leaving)
-        going = [each for each, left in zip(conditions, leaving, strict=False) if not left]
-        return (
-            torch.stack(torch.broadcast_tensors(*going)).any(0) if any(leaving) and going else None
-        )
+        going = [not left for left in leaving]
+        return either(conditions, going) if any(leaving) and any(going) else None
 
     def _scanned(self, run: Run, alive: Tensor | None = None, may_split: bool = False) -> Steps:
         """Traces all passes as one. Returns whether no `break` was taken, if that is unknown."""
@@ -215,6 +220,22 @@ class Loop:
 
 def _afters(slot: Slot, snapshot: Snapshot, paths: Sequence[Path]) -> list[Any]:
     return [path.changes.get(slot, snapshot.original(slot)) for path in paths]
+
+
+def _optional_additions(
+    snapshot: Snapshot, paths: Sequence[Path]
+) -> Iterator[tuple[Slot, list[bool], int]]:
+    """Yields each list that only some paths add to, which those are, and how much they add.
+
+    The other paths get the same items, so that all can be merged.
+    """
+    for slot in {slot: None for p in paths for slot in p.changes if type(slot.holder) is list}:
+        afters, before = _afters(slot, snapshot, paths), snapshot.original(slot)
+        longest, adds = max(afters, key=len), [len(after) > len(before) for after in afters]
+        if any(adds) and not all(adds) and all(map(branches.same, before, longest)):
+            for path, after in zip(paths, afters, strict=True):
+                path.changes[slot] = longest if len(after) == len(before) else after
+            yield slot, adds, len(longest) - len(before)
 
 
 def _widen(carriers: dict[Slot, Carrier], snapshot: Snapshot, paths: Sequence[Path]) -> bool:

@@ -47,8 +47,9 @@ def observe(run: Callable[[], object]) -> Observation:
         sys.settrace(on_call)
         run()
     codes = [code for code, frames in calls.items() if frames]
-    loops = any("BACKWARD" in step.opname for code in codes for step in dis.get_instructions(code))
-    needs_hooks = loops or tests.values or tests.took_numbers
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    loops_or_remainders = any("BACKWARD" in s.opname or s.argrepr == "%" for s in steps)
+    needs_hooks = loops_or_remainders or tests.values or tests.took_numbers
     functions = _functions([f for each in calls.values() for f in each or () if needs_hooks])
     if not tests.values:
         return Observation(functions, {}, {}, tests.took_numbers)

@@ -135,6 +135,10 @@ class FlowOps(TorchFunctionMode):
             return NotImplemented
         return x.reshape(()) if x.is_floating_point() or x.dtype == torch.bool else as_number(x)
 
+    def _on_is_all_true(self, _: Tensor) -> bool:
+        """PyTorch checks arguments with this, as a distribution does. A graph assumes they pass."""
+        return True
+
     def _on_unbind(self, x: Tensor, dim: int = 0) -> Any:
         if is_rows(x) or not is_dynamic(x.shape[dim]):
             return NotImplemented
@@ -195,8 +199,8 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
         flow = ACTIVE.get()
         if flow is None or not _is_asked_by_user():
             return original(self)
-        ends_a_loop = getattr(flow.deciders[-1], "takes_sizes", False)
-        return truth(self) if is_unknown(self) or ends_a_loop else original(self)
+        is_wanted = getattr(flow.deciders[-1], "takes_size", lambda _: False)
+        return truth(self) if is_unknown(self) or is_wanted(self) else original(self)
 
     def tolist(self: FakeTensor, original: Any = FakeTensor.tolist) -> Any:
         if ACTIVE.get() is None or not self.ndim or is_rows(self) or not is_dynamic(self.shape[0]):

@@ -100,6 +100,13 @@ def _names(*nodes: ast.AST) -> collections.Counter[str]:
     return collections.Counter(each.id for each in inner if isinstance(each, ast.Name))
 
 
+def _reads(node: ast.AST) -> collections.Counter[str]:
+    """Counts the mentions of each name that need its value."""
+    updated = {each.target for each in ast.walk(node) if type(each) is ast.AugAssign}
+    stored = (each for each in ast.walk(node) if type(getattr(each, "ctx", None)) is ast.Store)
+    return _names(node) - _names(*(n for n in stored if type(n) is ast.Name and n not in updated))
+
+
 def _template(text: str, at: Any, **parts: Any) -> Any:
     """Parses statements, which get the line of `at`, and puts nodes in place of some names."""
 
@@ -140,6 +147,7 @@ def _scope(names: Iterable[str]) -> str:
 class _Rewriter(ast.NodeTransformer):
     def __init__(self) -> None:
         self._mentions: collections.Counter[str] | None = None  # In the enclosing function.
+        self._reads = collections.Counter[str]()
         self._attempt: str | None = None  # The variable of the enclosing loop, if it has hooks.
         self._first_break: ast.AST | None = None
         self._depth = 0
@@ -148,6 +156,7 @@ class _Rewriter(ast.NodeTransformer):
         inner, node.body = _Rewriter(), _with_one_return(node.body)
         shared = [n for each in ast.walk(node) if type(each) is ast.Nonlocal for n in each.names]
         inner._mentions = _names(node) + collections.Counter(shared)
+        inner._reads = _reads(node) + collections.Counter(shared)
         node.body = inner._block(node.body)
         return node
 
@@ -173,10 +182,12 @@ class _Rewriter(ast.NodeTransformer):
         return holder.body
 
     def _scopes(self, node: ast.AST) -> str:
-        """Returns functions that hold the statement's variables, and those that only it names."""
+        """Returns functions that hold the statement's variables, and those that only it needs."""
         assert self._mentions is not None
         own = _names(node)
-        private = [name for name, count in own.items() if self._mentions[name] <= count]
+        # A nested statement may run again, and then read what it has set.
+        uses, all_uses = (own, self._mentions) if self._depth else (_reads(node), self._reads)
+        private = [name for name in own if all_uses[name] <= uses[name]]
         return f"{_scope(own)}, {_scope(private)}"
 
     def _may_hook(self, node: ast.AST) -> bool:
@@ -186,9 +197,9 @@ class _Rewriter(ast.NodeTransformer):
     def visit_For(self, node: ast.For | ast.While) -> Any:
         outer = self._attempt, self._first_break, self._depth
         if not self._may_hook(node) or _has(ast.Return, node.body):
-            self._attempt = None
+            self._attempt, self._depth = None, self._depth + 1
             node.body = self._block(node.body)
-            self._attempt = outer[0]
+            self._attempt, self._first_break, self._depth = outer
             node.orelse = self._block(node.orelse)
             return node
         loop, attempt = f"_rnnx_loop{self._depth}", f"_rnnx_attempt{self._depth}"

@@ -12,7 +12,7 @@ from rnnx.export import export_model
 from rnnx.runtime.bundle.reader import read_bundle
 
 from support.comparing import assert_close, assert_padded_matches, assert_rows_match
-from support.looped_models import BRANCHES, DECODERS, LOOPS, Layers, without_the_end
+from support.looped_models import BRANCHES, DECODERS, LOOPS, ONE_ROW_DECODERS, Layers
 from support.user_models import features, features_and_lengths
 
 pytestmark = pytest.mark.slow
@@ -67,10 +67,9 @@ def test_a_branch_on_a_value_gives_each_row_what_it_gets_alone(name, tmp_path):
     assert_rows_match(rnnx.load(path), path, module, example, [*range(1, 20), 40])
 
 
-@pytest.mark.parametrize("name", spellings([*DECODERS, "without_the_end"]))
+@pytest.mark.parametrize("name", spellings(DECODERS | ONE_ROW_DECODERS))
 def test_a_decoder_ends_each_row_as_it_does_alone_and_pads_it(name, tmp_path):
-    is_single = name == "without_the_end"
-    function = without_the_end if is_single else DECODERS[name]
+    is_single, function = name in ONE_ROW_DECODERS, (DECODERS | ONE_ROW_DECODERS)[name]
     module, _, path = exported(function, tmp_path, features(1, 7) if is_single else None)
     manifest, (x,) = read_bundle(path).manifest, features(24, 5)
     assert (manifest.limits.max_batch == 1) == (is_single or name == "collapses_repeats")
@@ -78,9 +77,33 @@ def test_a_decoder_ends_each_row_as_it_does_alone_and_pads_it(name, tmp_path):
     first = manifest.outputs[0].name
     lengths = np.ravel(outputs[f"{first}_lengths"])
     assert len(set(lengths)) > 1
+    assert 0 in lengths or name != "may_end_in_its_first_pass"
     for row, got, length in zip(x, outputs[first], lengths, strict=True):
         with torch.no_grad():
             wanted = module(row[None])
         wanted = np.asarray(wanted[0] if isinstance(wanted, tuple) else wanted)
         assert_close(got[:length], wanted if is_single else wanted[0])
         assert not got[length:].any()
+
+
+def drops_an_odd_step(m, x):
+    rows, time, _ = x.shape
+    if time % 2:
+        x, time = x[:, :-1], time - 1
+    return m.gru(x.reshape(rows, time // 2, 2, 5).sum(2))[0]
+
+
+def pads_to_whole_blocks(m, x):
+    rest, spare = x.size(1) % 4, 0
+    if rest > 0:
+        spare = 4 - rest
+        x = torch.nn.functional.pad(x, (0, 0, 0, spare))
+    y = m.gru(x.reshape(-1, 4, 5).flip(1))[0].reshape(x.shape)
+    return y[:, : x.size(1) - spare]
+
+
+@pytest.mark.parametrize("function", [drops_an_odd_step, pads_to_whole_blocks])
+def test_a_test_of_a_remainder_keeps_both_sides(function, tmp_path):
+    module, example, path = exported(function, tmp_path)
+    assert "batch" not in read_bundle(path).manifest.obstacles
+    assert_rows_match(rnnx.load(path), path, module, example, [*range(2, 12), 39, 40])
