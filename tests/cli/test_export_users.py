@@ -51,7 +51,8 @@ def test_the_documented_example_exports_with_its_checkpoint_tokenizer_and_labels
 def test_inspect_names_what_keeps_a_model_from_the_fused_engines(name, reason, run, users_bundle):
     report = run("inspect", users_bundle(name)).stdout
     assert re.search(reason, report)
-    assert "equal length" in report
+    assert re.search(r"our kernel +the layer `gru`", report)
+    assert "changes the result, but `run` on ort batches any lengths" in report
 
 
 @pytest.mark.parametrize(
