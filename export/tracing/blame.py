@@ -133,7 +133,8 @@ def _explain(error: Exception) -> str:
     if isinstance(error, GuardOnDataDependentSymNode):
         return (
             f"{where} needs a plain Python number where the graph has a loop's index or a tensor's "
-            "value. Use that number only in arithmetic, and to index tensors or lists of them"
+            "value. Use that number only in arithmetic, and to index tensors or lists of them. To "
+            "update only some rows, compute all of them and choose with torch.where"
         )
     return (
         f"the module runs, but cannot be traced: {describe_error(error)}. "

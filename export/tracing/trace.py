@@ -143,7 +143,7 @@ class Trace:
                     call = functools.partial(self._forward, self._module, tensors, value_of)
                     results = all_ways(call, [self._module])
                 self.early_ends = with_early_ends(results, tensors)
-        self._conditions, self._layer_keys = tracker.conditions, list(layers)
+        self._conditions, self._layer_keys = tracker.conditions + flow.size_tests, list(layers)
         self.rows_end_apart, self._retraced = flow.rows_end_apart, flow.retraced
         if self._only_looks:
             raise _Looked

@@ -319,6 +319,9 @@ def branch(scope: Scope, private: Scope) -> Iterator[Attempt]:
 
 
 def _align(snapshot: Snapshot, test: SymBool, holds: Path, fails: Path) -> None:
+    """Gives both sides' values one size, and has the parity gate try the side not traced."""
+    traced = expression(test) if test.node.hint else ~expression(test)
+    current().size_tests.append((traced, holds.decisions[0].line))
     for slot in holds.changes | fails.changes:
         values = (path.changes.get(slot, snapshot.original(slot)) for path in (holds, fails))
         holds.changes[slot], fails.changes[slot] = aligned(test, *values)

@@ -105,5 +105,7 @@ def pads_to_whole_blocks(m, x):
 @pytest.mark.parametrize("function", [drops_an_odd_step, pads_to_whole_blocks])
 def test_a_test_of_a_remainder_keeps_both_sides(function, tmp_path):
     module, example, path = exported(function, tmp_path)
-    assert "batch" not in read_bundle(path).manifest.obstacles
+    manifest = read_bundle(path).manifest
+    assert "batch" not in manifest.obstacles
+    assert "another branch [3 x 8]" in {row["probe"] for row in manifest.parity}
     assert_rows_match(rnnx.load(path), path, module, example, [*range(2, 12), 39, 40])
