@@ -32,7 +32,7 @@ from rnnx.export.sources.run_mode import RunMode
 from rnnx.export.sources.tracebacks import call_user_code, describe_error
 from rnnx.export.tracing.control_flow.observation import Observation, observe
 from rnnx.export.tracing.trace import Forward, Trace
-from rnnx.runtime.bundle.manifest import Limits, Manifest
+from rnnx.runtime.bundle.manifest import Limits, Manifest, Padding
 from rnnx.runtime.errors import InputError
 
 _log = logging.getLogger("rnnx")
@@ -43,7 +43,7 @@ _EXAMPLE_ROWS, _EXAMPLE_STEPS = 3, (7, 29, 211, 512, 2003, 16000)
 
 class ModuleSource(SourceModel):
     tolerance = 1e-9
-    _manifest: Manifest | None = None  # This is what `graphs` was given.
+    _manifest: Manifest | None = None  # It describes the inputs that are being traced.
     _trace: Trace  # This made the graph that `graphs` last yielded.
     _alone: RowsAlone | None = None
 
@@ -141,6 +141,9 @@ class ModuleSource(SourceModel):
 
     def follow_values(self, probe: Probe, limits: Limits, frozen_time: bool) -> None:
         self._alone = None
+        # A test of the lengths may hold for all valid rows. Deciding that needs only the inputs.
+        known = self.name, self.origin, "fp32", list(probe.specs), [], limits, Padding(True, None)
+        self._manifest = Manifest(*known, labels=None, network=None, built_in=False)
         if (seen := self._observed(probe)).follows_values:
 
             def trace(forward: Forward, limits: Limits) -> Trace:

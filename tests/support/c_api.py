@@ -91,6 +91,8 @@ class Handle:
 
     def run_on(self, session, batch, streams=None, wanted=None):
         rows = len(next(iter(batch.values())))
+        # Python's engines take a state as a transposed view, and C takes it rows first.
+        batch = {n: t if isinstance(t, Ragged) else t.copy(order="C") for n, t in batch.items()}
         inputs = (Tensor * len(batch))(*(tensor(name, given) for name, given in batch.items()))
         described = [info.contents for info in self.info.outputs[: self.info.output_count]]
         described = [info for info in described if not wanted or info.name.decode() in wanted]
