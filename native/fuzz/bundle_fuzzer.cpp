@@ -94,7 +94,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     if (error.status != RNNX_INVALID_MODEL) std::abort();
     return 0;
   }
-  const rnnx_options options{sizeof options, "cpu", nullptr, "portable", 1, 0};
+  const rnnx_options options{sizeof options, "cpu", nullptr, "portable", 1, 0, nullptr};
   rnnx_model* model = nullptr;
   const rnnx_status status = rnnx_model_open(path, &options, &model);
   if (status != RNNX_OK && status != RNNX_CHECK_FAILED) std::abort();
