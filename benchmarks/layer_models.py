@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rnnx.export import scan
+
 
 class Segmenter(nn.Module):
     """Labels each frame with its speakers: a convolution, 4 BiLSTM layers, and a small network."""
@@ -82,11 +84,13 @@ class HandWritten(nn.Module):
         self.front, self.cell = nn.Linear(64, units), nn.Linear(units, units)
 
     def forward(self, x: Tensor) -> Tensor:
-        state, steps = x.new_zeros(x.size(0), self.cell.in_features), []
-        for step in self.front(x).unbind(1):
-            state = functional.softsign(step + self.cell(state))
-            steps.append(state)
-        return torch.stack(steps, dim=1)
+        def step(state: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+            state = functional.softsign(given + self.cell(state))
+            return state, state
+
+        first = x.new_zeros(x.size(0), self.cell.in_features)
+        steps: Tensor = scan(step, first, self.front(x).transpose(0, 1))[1]
+        return steps.transpose(0, 1)
 
 
 @dataclass(frozen=True)
