@@ -142,8 +142,10 @@ class ModuleSource(SourceModel):
     def follow_values(self, probe: Probe, limits: Limits, frozen_time: bool) -> None:
         self._alone = None
         # A test of the lengths may hold for all valid rows. Deciding that needs only the inputs.
-        known = self.name, self.origin, "fp32", list(probe.specs), [], limits, Padding(True, None)
-        self._manifest = Manifest(*known, labels=None, network=None, built_in=False)
+        specs, padding = list(probe.specs), Padding(True, None)
+        self._manifest = Manifest(
+            self.name, self.origin, "fp32", specs, [], limits, padding, None, None, built_in=False
+        )
         if (seen := self._observed(probe)).follows_values:
 
             def trace(forward: Forward, limits: Limits) -> Trace:
