@@ -16,6 +16,7 @@ from rnnx.export.kernel_proof import prove_kernels
 from rnnx.export.parity.gate import Column, Gate
 from rnnx.runtime.bundle.reader import KERNEL_GRAPH, LOWERED_GRAPH, WEIGHTS, Bundle
 from rnnx.runtime.engines.trt.builder import why_not_buildable
+from rnnx.runtime.engines.trt.trial import why_not_buildable_apart
 from rnnx.runtime.errors import InputError
 
 _log = logging.getLogger("rnnx")
@@ -91,12 +92,16 @@ def _tried_on_tensorrt(draft: Bundle, graph: ir.Model) -> Bundle:
     if any(node.graph is not graph.graph for node in scans):
         # This is one row's loop over time in a loop over the rows, which it never finishes either.
         return _unsupported_by("trt", "it cannot compile a loop inside another", draft)
-    if not (reason := why_not_buildable(draft)):
-        return draft
-    plain = draft.without(LOWERED_GRAPH)
-    if LOWERED_GRAPH in draft.files and not why_not_buildable(plain):
-        _log.warning("TensorRT takes only the plain graph of this model, which is slow: %s", reason)
-        return plain
+    why_not = why_not_buildable_apart if scans else why_not_buildable
+    try:
+        if not (reason := why_not(draft)):
+            return draft
+        if LOWERED_GRAPH in draft.files and not why_not(plain := draft.without(LOWERED_GRAPH)):
+            message = "TensorRT takes only the plain graph of this model, which is slow: %s"
+            _log.warning(message, reason)
+            return plain
+    except TimeoutError as error:
+        reason = str(error)
     _log.warning("the trt engine cannot run this model: %s", reason)
     return _unsupported_by("trt", reason, draft)
 

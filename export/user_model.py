@@ -22,7 +22,7 @@ from rnnx.export.signature.output_shapes import find_outputs
 from rnnx.export.signature.padding_leaks import check_rows_are_independent, with_padding_behaviour
 from rnnx.export.signature.stated_axes import with_batch_axis
 from rnnx.export.signature.value_ranges import ValueRanges
-from rnnx.export.sources.base import InputRejected, RowsNotSeparate, SourceModel
+from rnnx.export.sources.base import InputRejected, RowsNotSeparate, SharedInputs, SourceModel
 from rnnx.runtime.bundle.manifest import Limits, Manifest, Padding
 from rnnx.runtime.bundle.reader import Bundle
 from rnnx.runtime.errors import InputError
@@ -31,6 +31,10 @@ from rnnx.runtime.terminal.progress import Progress
 _log = logging.getLogger("rnnx")
 
 _ONE_ROW_ONLY = "the module does not give each row of a larger batch a result of its own"
+_FIXED_INPUTS = (
+    "%s: with no batch axis, this is fixed in the graph at the example's values. To pass it with "
+    "each row, give an example of one row, for a bundle that runs a row at a time"
+)
 _SHORTEST_LIMIT = 64  # Export asks the user before it keeps rows shorter than this.
 _BRANCH_BUDGETS = 4  # A probe of a branch may be this many times as large as the others.
 
@@ -47,10 +51,13 @@ class UserModelExport:
             options = replace(options, axes=axes)
         try:
             self._discover(source, options)
-        except (RowsNotSeparate, ParityError):
-            if not source.may_hold_one_row():
+        except (RowsNotSeparate, ParityError) as error:
+            if source.may_hold_one_row():
+                source.take_rows_singly(_ONE_ROW_ONLY)
+            elif isinstance(error, SharedInputs) and source.fix_inputs(error.names):
+                _log.warning(_FIXED_INPUTS, ", ".join(error.names))
+            else:
                 raise
-            source.take_rows_singly(_ONE_ROW_ONLY)
             self._discover(source, options)
 
     def _discover(self, source: SourceModel, options: ExportOptions) -> None:

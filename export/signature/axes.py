@@ -16,7 +16,7 @@ import numpy as np
 from rnnx.export.parity.probes import Feed
 from rnnx.export.signature.stated_axes import Axes, ask_for_axes
 from rnnx.export.signature.value_ranges import ValueRanges
-from rnnx.export.sources.base import InputAxis, InputRejected, RowsNotSeparate, SourceModel
+from rnnx.export.sources.base import InputAxis, InputRejected, RowsNotSeparate, SharedInputs, SourceModel
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.inputs.ragged import Array
 
@@ -67,10 +67,9 @@ class AxisFinder:
     def _find_batch(self) -> dict[str, int]:
         """Returns each input's batch axis."""
         if bare := [name for name in self._example if not self._candidate_axes(name)]:
-            raise RowsNotSeparate(self._source.frozen_axis_message("batch", bare[0], ""))
-        choices = itertools.product(*map(self._candidate_axes, self._example))
-        same_size = (axes for axes in choices if len(set(map(self._size, axes))) == 1)
-        results = [(dict(a), self._test_rows(a)) for a in itertools.islice(same_size, _MAX_TRIALS)]
+            raise SharedInputs(self._source.frozen_axis_message("batch", bare[0], ""), bare)
+        choices = itertools.islice(self._batch_choices(self._example), _MAX_TRIALS)
+        results = [(dict(axes), self._test_rows(axes)) for axes in choices]
         best = max([_RowTest.SOME_OUTPUTS, *(result for _, result in results)])
         found = [axes for axes, result in results if result == best]
         if len(found) > 1:  # Tags may stay the same by chance, so see what the layers take.
@@ -80,20 +79,43 @@ class AxisFinder:
                 found = [
                     axes for axes in found if self._test_rows(axes.items(), trial) == best
                 ] or found
-        if len(found) > 1:
+        # Beside an axis along which the model recurs, the others may all be independent, as
+        # channels are. The first of them is then the batch by convention.
+        if len(found) > 1 and not any(result == _RowTest.ROWS_MIX for _, result in results):
             name = next(name for name in found[0] if found[0][name] != found[1][name])
             either = f"axis {found[0][name]} or {found[1][name]}"
             raise ask_for_axes(
                 name, f"the axes of {name} are ambiguous: {either} could be the batch"
             )
         if found:
-            return found[0]
+            return max(found, key=lambda axes: self._size(next(iter(axes.items()))) > 1)
+        if shared := self._shared_inputs():
+            raise SharedInputs(self._source.frozen_axis_message("batch", shared[0], ""), shared)
         # If rows mix, the export is refused later, with the layer that mixes them.
         resizable = [axes for axes, result in results if result != _RowTest.REJECTED]
         several = len(resizable) > 1 or len(self._example) > 1
         if resizable and several and not self._source.may_hold_one_row():
             return resizable[0]
         raise RowsNotSeparate(self._source.frozen_axis_message("batch", self._first, self._failure))
+
+    def _shared_inputs(self) -> list[str]:
+        """Returns the fewest inputs without which the others have a batch axis, if there are any."""
+        varying = {self._first, *(name for name, _ in self._source.dynamic_axes or ())}
+        steady = [name for name in self._example if name not in varying]
+        trials = (
+            (shared, axes)
+            for count in range(1, len(steady) + 1)
+            for shared in itertools.combinations(steady, count)
+            for axes in self._batch_choices(n for n in self._example if n not in shared)
+        )
+        for shared, axes in itertools.islice(trials, _MAX_TRIALS):
+            if self._test_rows(axes) >= _RowTest.SOME_OUTPUTS:
+                return list(shared)
+        return []
+
+    def _batch_choices(self, names: Iterable[str]) -> Iterator[tuple[InputAxis, ...]]:
+        choices = itertools.product(*map(self._candidate_axes, names))
+        return (axes for axes in choices if len(set(map(self._size, axes))) == 1)
 
     def _keeps_steps(self, axes: Mapping[str, int]) -> bool:
         """Returns whether the recurrent layers take as many steps when these axes grow."""
@@ -102,7 +124,7 @@ class AxisFinder:
         return self._source.accepts(longer) and steps(longer) == steps(self._example)
 
     def _test_rows(self, axes: Iterable[InputAxis], trial: int = 0) -> _RowTest:
-        more, fewer, rng = {}, {}, np.random.default_rng(trial)
+        more, fewer, rng = dict(self._example), dict(self._example), np.random.default_rng(trial)
         for name, index in axes:
             # The first row is repeated, so rows that were sorted by length stay so.
             rows = [0, 0, *range(self._example[name].shape[index])]
@@ -220,7 +242,9 @@ class AxisFinder:
             shorter[name] = shorter[name].take(np.arange(size - 1), index)
         if self._source.accepts(shorter):
             return False
-        # A loop up to the longest row reads more steps only if the lengths grow too.
+        # A loop up to the longest row reads more steps only if the lengths or the mask grow too.
+        masks = (a for name in self._ranges.maybe_masks for a in self._candidate_axes(name))
+        group = (*group, *(axis for axis in masks if self._size(axis) == size))
         feeds = itertools.chain(self._scaled(group, 2, True), self._scaled(group, 2, False))
         try:
             longer = self._source.run(next(feeds))

@@ -46,7 +46,8 @@ class LimitFinder:
             budget = Budget(self._known, int(room * self._known))
             return Limits(wanted.max_batch, self._known, least), budget
         # The deviation of a single step is NaN, for example.
-        usable = self._is_defined_on if self._is_defined_on(self._known) else self._accepts
+        is_defined = functools.partial(self._is_defined_on, outputs)
+        usable = is_defined if is_defined(self._known) else self._accepts
         least = 1 if usable(1) else first_rejected_between(usable, self._known, 1) + 1
         while not _gives_steps(outputs, 1, least):
             least += 1  # ONNX Runtime pools a row that is shorter than the window.
@@ -91,10 +92,14 @@ class LimitFinder:
         values = max(largest, 2 * sum(sizes), *(each.size for each in feed.values()))
         return self._rows * min(MOST_VALUES / values, _SECONDS_A_RUN / seconds)
 
-    def _is_defined_on(self, steps: int) -> bool:
+    def _is_defined_on(self, specs: Sequence[TensorSpec], steps: int) -> bool:
         try:
             outputs = self._source.run(self._full(2, dict.fromkeys(self._time, steps)).feed)
         except InputRejected:
+            return False
+        # An output such as `steps[:, -3:]` has its usual size only if the row is long enough.
+        sizes = (zip(s.shape, outputs[s.name].shape, strict=False) for s in specs)
+        if any(isinstance(usual, int) and size < usual for each in sizes for usual, size in each):
             return False
         return all(values.size and not np.isnan(values).any() for values in outputs.values())
 

@@ -37,6 +37,7 @@ def find_outputs(
                 if steps < time[axis] and not frozen:
                     message = source.frozen_axis_message(axis, "the input", str(error))
                     raise InputError(message) from error
+    of_rows = {n for n, v in resized["batch"].items() if n in base and v.shape != base[n].shape}
     specs = []
     for name, values in base.items():
         if any(name not in other or other[name].ndim != values.ndim for other in resized.values()):
@@ -52,10 +53,11 @@ def find_outputs(
             _log.warning("%s has all rows' steps on one axis; the bundle gives it two", name)
             return find_outputs(source, full, time, frozen)
         times = [names for names in follows if names and "batch" not in names]
-        if len(times) > 1 and len(base) > 1 and source.leave_out(name):
-            _log.warning(
-                "%s is left out: it has two time axes, and a bundle's output has one", name
-            )
+        fault = "it has two time axes, and a bundle's output has one" if len(times) > 1 else None
+        if name not in of_rows and not source.may_hold_one_row():
+            fault = "it has no batch axis, as a loss has none, so it belongs to no row"
+        if fault and of_rows - {name} and source.leave_out(name):
+            _log.warning("%s is left out: %s", name, fault)
             return find_outputs(source, full, time, frozen)
         axes = {index: names[0] for index, names in enumerate(follows) if names}
         if len([names for names in follows if "batch" in names]) > 1:

@@ -1,8 +1,8 @@
 """Converts between a module's nested arguments and results and a graph's flat, named tensors.
 
 `forward` may take and return any nesting of tuples, dicts and dataclasses. Each array in the
-example becomes an input named after its path, and so does each list of rows, with another for its
-lengths. Any other leaf, such as a flag or a scalar tensor, is a constant of the graph.
+example becomes an input named after its path, and so does each list of rows or packed sequence,
+with another for its lengths. Any other leaf, such as a flag or a scalar tensor, is a constant.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn.utils import rnn
 
 from rnnx.export.parity.probes import Feed
-from rnnx.export.sources.row_lists import RowListOps, as_rows, unpadded
+from rnnx.export.sources.row_lists import Form, RowListOps, as_rows, form_of
 from rnnx.export.tracing.control_flow.results import as_result, is_numbers
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.inputs.ragged import Array
@@ -60,7 +60,8 @@ class Arguments:
         rows = {path: found for path, leaf in whole.items() if (found := as_rows(leaf))}
         # A list of equal arrays may be rows too, or states; only running the module can tell.
         self.lists_alone = list(rows) if not any(map(_is_array, whole.values())) else []
-        ragged = [path for path, found in rows.items() if len(set(map(len, found))) > 1]
+        packed = [path for path in rows if isinstance(whole[path], rnn.PackedSequence)]
+        ragged = [p for p, found in rows.items() if p in packed or len(set(map(len, found))) > 1]
         rows = {path: rows[path] for path in (ragged if lists is None else lists) if path in rows}
         leaves: dict[_Path, Any] = {}
         for path, leaf in whole.items():
@@ -68,12 +69,6 @@ class Arguments:
                 leaves[path] = rnn.pad_sequence(rows[path], batch_first=True)
             else:
                 leaves.update(_leaves(leaf, path, _is_array))
-        for path, leaf in leaves.items():
-            if isinstance(leaf, rnn.PackedSequence):
-                raise InputError(
-                    f"the example's {path[0]} is a PackedSequence, which a graph cannot take; "
-                    "wrap the module in one that takes a padded tensor and lengths, and packs them"
-                )
         arrays = {path: leaf for path, leaf in leaves.items() if _is_array(leaf)}
         # A scalar is a setting that all rows share, unless it comes first, as one token may.
         for path in [path for path, leaf in arrays.items() if getattr(leaf, "ndim", 1) == 0]:
@@ -87,6 +82,7 @@ class Arguments:
         self.constants = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, plain)}
         self._sizes: dict[_Path, tuple[str, int]] = {}  # Numbers that equal an input axis's size.
         self.example: Feed = {}
+        self._fixed: Feed = {}
         for (path, leaf), name in zip(arrays.items(), _names(arrays, ()), strict=True):
             tensor = torch.as_tensor(leaf).detach().cpu()
             if tensor.is_complex() or tensor.layout != torch.strided or not tensor.numel():
@@ -94,15 +90,20 @@ class Arguments:
             kind = Tensor if isinstance(leaf, Tensor) else type(leaf)
             self._inputs[path] = InputSlot(name, kind, tensor.dtype)
             self.example[name] = tensor.to(graph_dtype(tensor.dtype)).numpy().copy()
-        self.lists: dict[_Path, tuple[InputSlot, type]] = {}  # Their lengths, and a row's type.
+        self.lists: dict[_Path, tuple[InputSlot, Form]] = {}  # Each has its lengths' input.
         self.known_axes: dict[str, str] = {}  # These have the form of the `axes` option.
         for path, found in rows.items():
             lengths = np.array(list(map(len, found)))
-            self._add_list(path, lengths, type(whole[path][0]), (lists or {}).get(path))
+            self._add_list(path, lengths, form_of(whole[path]), (lists or {}).get(path))
 
     def like(self, module: nn.Module, example: Any) -> "Arguments":
         """Returns the structure of another call, which has this one's form."""
         return Arguments(module, example, self._method, {p: s for p, (s, _) in self.lists.items()})
+
+    def fix(self, names: Sequence[str]) -> None:
+        """Makes these inputs constants: every call gets the example's own values for them."""
+        self._inputs = {p: slot for p, slot in self._inputs.items() if slot.name not in names}
+        self._fixed = {name: self.example[name] for name in names}
 
     def fixed_numbers(self) -> dict[str, float]:
         """Returns the numeric arguments that the graph fixes, by name."""
@@ -111,7 +112,7 @@ class Arguments:
         }
         return {name: value for name, value in fixed.items() if math.isfinite(value)}
 
-    def _add_list(self, path: _Path, lengths: Array, kind: type, slot: InputSlot | None) -> None:
+    def _add_list(self, path: _Path, lengths: Array, form: Form, slot: InputSlot | None) -> None:
         """Adds a list's lengths as an input, unless it shares an earlier list's time axis."""
         name = self._inputs[path].name
         slots = list(dict.fromkeys(slot for slot, _ in self.lists.values()))
@@ -127,7 +128,7 @@ class Arguments:
         slots.append(slot)
         axis = f"time{slots.index(slot) + 1}" if slots.index(slot) else "time"
         self.known_axes |= {name: f"batch,{axis}", slot.name: f"lengths:{axis}"}
-        self.lists[path] = slot, kind
+        self.lists[path] = slot, form
 
     def find_sizes(self, others: Sequence["Arguments"]) -> None:
         """Ties each number like `seq_len` to the axis that it follows in the other examples."""
@@ -165,6 +166,12 @@ class Arguments:
                     f"its {'.'.join(map(str, path))} is {found!r}, and the graph fixes that at the "
                     f"example's {fixed!r}; give the same in both"
                 )
+        for name, values in self._fixed.items():
+            if not np.array_equal(values, other.example.pop(name, ())):
+                raise InputError(
+                    f"its {name} differs from the example's, at which the graph fixes it; "
+                    "give the same in both"
+                )
         return other.example
 
     def call(
@@ -174,8 +181,8 @@ class Arguments:
 
         def rebuilt(value: Any, path: _Path) -> Any:
             if path in self.lists:
-                lengths, kind = self.lists[path]
-                return unpadded(value_of(self._inputs[path]), value_of(lengths), kind)
+                lengths, form = self.lists[path]
+                return form(value_of(self._inputs[path]), value_of(lengths))
             if path in self._inputs:
                 return value_of(self._inputs[path])
             if path in self._sizes:
@@ -256,7 +263,8 @@ def _bind(module: nn.Module, method: str, example: Any) -> inspect.BoundArgument
     try:
         if isinstance(example, Mapping):
             return signature.bind(**example)
-        return signature.bind(*example if isinstance(example, tuple | list) else [example])
+        several = isinstance(example, tuple | list) and not isinstance(example, rnn.PackedSequence)
+        return signature.bind(*example if several else [example])
     except TypeError as error:
         try:  # `forward` may take the whole tuple or dict as its one argument.
             return signature.bind(example)

@@ -24,6 +24,14 @@ class RowsNotSeparate(InputError):
     """No axis of an input or an output holds rows that the model keeps apart."""
 
 
+class SharedInputs(RowsNotSeparate):
+    """Some inputs have no batch axis, and the model keeps the rows of the others apart."""
+
+    def __init__(self, message: str, names: Sequence[str]) -> None:
+        super().__init__(message)
+        self.names = names
+
+
 class SourceModel(abc.ABC):
     """A model to export. The defaults suit a model whose code and layers cannot be inspected."""
 
@@ -97,6 +105,10 @@ class SourceModel(abc.ABC):
     def take_rows_singly(self, reason: str, unbatched: bool = False) -> None:
         """Makes `run` call the model on a row at a time, and gives the example a batch axis."""
         raise InputError("name a batch axis in the axes of each input")
+
+    def fix_inputs(self, names: Sequence[str]) -> bool:
+        """Makes these inputs constants of the graph, at the example's values, or returns False."""
+        return False
 
     def follow_values(self, probe: Probe, limits: Limits, frozen_time: bool) -> None:
         """Makes `run` take each row alone, if a value of the whole batch steers the model."""

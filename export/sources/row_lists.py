@@ -1,4 +1,4 @@
-"""An argument that is a list of rows, which the graph takes as a padded tensor and lengths.
+"""A list of rows or a packed sequence, which the graph takes as a padded tensor and lengths.
 
 In a trace the list has one item, an `EachRow`, so a comprehension over it runs once for all rows.
 """
@@ -15,9 +15,13 @@ from torch.overrides import TorchFunctionMode
 
 from rnnx.export.tracing.patch_builtins import EachElement, SymbolicList, is_dynamic
 
+Form = Callable[[Tensor, Tensor], Any]  # It makes an argument of padded rows and their lengths.
+
 
 def as_rows(value: Any) -> list[Tensor] | None:
     """Returns the items of a list that could be rows: arrays that differ at most in length."""
+    if isinstance(value, rnn.PackedSequence):
+        value = rnn.unpack_sequence(value.to("cpu"))
     if type(value) is not list or len({type(row) for row in value}) != 1:
         return None
     if not isinstance(value[0], Tensor | np.ndarray | list):
@@ -29,7 +33,15 @@ def as_rows(value: Any) -> list[Tensor] | None:
     return rows if alike and all(row.ndim and row.numel() for row in rows) else None
 
 
-def unpadded(steps: Tensor, lengths: Tensor, kind: type) -> list[Any]:
+def form_of(value: Any) -> Form:
+    """Returns the function that gives rows the form of this argument, which `as_rows` accepts."""
+    if isinstance(value, rnn.PackedSequence):
+        order = {"enforce_sorted": value.sorted_indices is None}
+        return functools.partial(rnn.pack_padded_sequence, batch_first=True, **order)
+    return functools.partial(_unpadded, kind=type(value[0]))
+
+
+def _unpadded(steps: Tensor, lengths: Tensor, kind: type) -> list[Any]:
     """Returns the list that the module takes, with rows of the type `kind`."""
     if not torch.compiler.is_exporting():
         rows = [row.narrow(0, 0, n) for row, n in zip(steps, lengths.tolist(), strict=True)]

@@ -1,7 +1,8 @@
 """A user's PyTorch module as the model to export.
 
 Export works on two private copies: one in float32, which is traced, and one in float64, which is
-the parity reference. Both run under a function mode that keeps every tensor in that precision.
+the parity reference. Both run under a function mode that keeps every tensor in that precision. A
+module that insists on float32 is its own reference.
 """
 
 import contextlib
@@ -39,6 +40,7 @@ _log = logging.getLogger("rnnx")
 
 # Rows and steps differ, so that axes can be told apart. A convolution may need more steps than 7.
 _EXAMPLE_ROWS, _EXAMPLE_STEPS = 3, (7, 29, 211, 512, 2003, 16000)
+_FLOAT32_TOLERANCE = 1e-5
 
 
 class ModuleSource(SourceModel):
@@ -46,6 +48,7 @@ class ModuleSource(SourceModel):
     _manifest: Manifest | None = None  # It describes the inputs that are being traced.
     _trace: Trace  # This made the graph that `graphs` last yielded.
     _alone: RowsAlone | None = None
+    _widens = True  # Whether the module runs in float64.
 
     def __init__(
         self,
@@ -120,6 +123,13 @@ class ModuleSource(SourceModel):
         self.batch_axes = {name: axis or 0 for name, axis in rows.inputs.items()}
         if self.dynamic_axes is not None:
             self.dynamic_axes = {(n, i + (rows.inputs[n] is None)) for n, i in self.dynamic_axes}
+
+    def fix_inputs(self, names: Sequence[str]) -> bool:
+        if not set(names) < self._arguments.example.keys():
+            return False
+        self._arguments.fix(names)
+        self.example = {name: v for name, v in self.example.items() if name not in names}
+        return True
 
     def graphs(self, manifest: Manifest, probe: Probe) -> Iterator[ir.Model]:
         """Traces the module on a batch, and if that cannot be done, on one row."""
@@ -260,6 +270,7 @@ class ModuleSource(SourceModel):
         return self._call(feed, mode)
 
     def _call(self, feed: Feed, mode: RunMode) -> Feed:
+        mode.exact &= self._widens
         module = self._float64 if mode.exact else self._float32
         floats = torch.float64 if mode.exact else torch.float32
         try:
@@ -305,7 +316,8 @@ class ModuleSource(SourceModel):
         shapes = [(rows, time) for time in steps for rows in (_EXAMPLE_ROWS, 1)]
         for rows, time in (*shapes, shapes[0]):
             self._use_example(example(rows, time))
-            if self.accepts(self.example):
+            with contextlib.suppress(InputRejected):
+                self.run(self.example, exact=False)
                 break
         resized: list[set[InputAxis]] = []
         first = self.example
@@ -335,6 +347,8 @@ class ModuleSource(SourceModel):
                 second = copy.deepcopy(self.run(self.example, exact=False))
                 if differing(fresh, after) and not _same(first, second):
                     self._kept = KeptState(fresh, after, attributes(self._float32))
+                if not self.accepts(self.example):
+                    self._widens, self.tolerance = False, _FLOAT32_TOLERANCE
                 repeatable = _same(self.run(self.example), self.run(self.example))
             except InputRejected as error:
                 if isinstance(error.__cause__, InputError):

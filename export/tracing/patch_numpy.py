@@ -30,9 +30,16 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     np.max: torch.max,
     np.amax: torch.max,
 }
+_SIZES: dict[Any, Callable[..., Any]] = {
+    np.shape: lambda a: a.shape,
+    np.ndim: lambda a: a.ndim,
+    np.size: lambda a, axis=None: a.numel() if axis is None else a.shape[axis],
+}
 
 
-def _array_function(self: Tensor, function: Any, _: Any, args: Any, kwargs: Any) -> Tensor:
+def _array_function(self: Tensor, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    if function in _SIZES:
+        return _SIZES[function](*args, **kwargs)
     if function not in _FUNCTIONS or self.ndim != 1:
         raise TypeError(f"np.{function.__name__} has no place in a graph")
     return _FUNCTIONS[function](*args, **kwargs)
@@ -59,7 +66,7 @@ class _Constructor(SymbolicType):
 
     def __call__(cls, *values: Any, **options: Any) -> Any:
         vector = wrapped_vector(value := next(iter(values), None))
-        if type(value) is list and sequences.is_symbolic(value):
+        if isinstance(value, list | Tensor) and sequences.is_symbolic(value):
             vector = sequences.from_nested(value)
         return cls.kind(*values, **options) if vector is None else vector.to(cls.kind.dtype)
 

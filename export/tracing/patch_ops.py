@@ -35,8 +35,8 @@ class SymbolicOps(TorchFunctionMode):
             return vector.to(kwargs.get("dtype") or vector.dtype)
         if name in patch_rnn.OPERATORS and (layers := patch_rnn.ACTIVE.get()):
             return layers.operator(name, *args)
-        if name == "numpy":
-            return first
+        if name == "numpy" or (func is functional.dropout and not kwargs["training"]):
+            return first  # Weight dropping needs the parameter itself back, as outside a trace.
         if name == "__get__" and func.__self__.__name__ == "data":
             return first.detach()  # The tracer does not follow `.data`.
         if name == "__getitem__" and _is_reversal(args[1]):

@@ -3,7 +3,8 @@
 The shape of real packed data depends on the lengths, which a trace cannot follow. Here a packed
 sequence keeps its padding: its data is `[time * batch, ...]`, and its `batch_sizes` tensor is the
 key under which its lengths are stored. Per-step work on that data stays correct; the parity gate
-rejects anything else.
+rejects anything else. A single row is packed as PyTorch does it, so that a module may loop over its
+`batch_sizes`.
 """
 
 import contextvars
@@ -18,8 +19,9 @@ from torch import Tensor, nn
 from torch.nn.utils import rnn
 
 from rnnx.export.graph.recurrent import GATE_ORDER, recurrence
+from rnnx.export.tracing.control_flow.context import current
 from rnnx.export.tracing.control_flow.scalars import expression
-from rnnx.export.tracing.patch_builtins import as_vector
+from rnnx.export.tracing.patch_builtins import as_vector, is_dynamic
 
 OPERATORS = ("lstm", "gru", "rnn_tanh", "rnn_relu", "_pack_padded_sequence", "_pad_packed_sequence")
 
@@ -39,7 +41,12 @@ class RnnPatches:
         steps, lengths = input.transpose(0, 1) if batch_first else input, as_vector(lengths).long()
         time = steps.shape[0]
         torch._check(lengths.shape[0] == steps.shape[1])  # noqa: SLF001  It has no public name.
-        key = (torch.arange(time)[:, None] < lengths).sum(dim=1)
+        if is_dynamic(steps.shape[1]) or steps.shape[1] != 1:
+            key = (torch.arange(time)[:, None] < lengths).sum(dim=1)
+        else:
+            steps = _first_steps(steps, lengths)
+            key = torch.ones(steps.shape[0], dtype=torch.int64)
+            current().ones[id(key)] = key
         self.packings[id(key)] = key, lengths, time
         order = None if enforce_sorted else torch.arange(steps.shape[1])
         return rnn.PackedSequence(steps.flatten(0, 1), key, order, order)
@@ -48,15 +55,13 @@ class RnnPatches:
         self, sequence: rnn.PackedSequence, batch_first: bool, fill: float, total_length: Any
     ) -> tuple[Tensor, Tensor]:
         steps, lengths = self._padded(sequence)
+        steps = resized(steps, 0, self.packings[id(sequence.batch_sizes)][2])
         real = torch.arange(steps.shape[0])[:, None] < lengths
         steps = steps.masked_fill(~real[(..., *[None] * (steps.ndim - 2))], fill)
         if total_length is None:
             self.trim_matters = True
             if self.trim:
-                longest = lengths.max().item()
-                torch._check(longest >= 1)  # noqa: SLF001  It has no public name.
-                torch._check(longest <= steps.shape[0])  # noqa: SLF001  It has no public name.
-                steps = steps.narrow(0, 0, longest)  # type: ignore[arg-type]
+                steps = _first_steps(steps, lengths)
         else:
             steps = resized(steps, 0, total_length, fill)
         return steps.transpose(0, 1) if batch_first else steps, lengths
@@ -101,8 +106,16 @@ class RnnPatches:
     def _padded(self, sequence: rnn.PackedSequence) -> tuple[Tensor, Tensor]:
         if (packing := self.packings.get(id(sequence.batch_sizes))) is None:
             raise ValueError("this PackedSequence's batch_sizes are not from pack_padded_sequence")
-        _, lengths, time = packing
-        return sequence.data.reshape(time, lengths.shape[0], *sequence.data.shape[1:]), lengths
+        key, lengths, _ = packing
+        return sequence.data.reshape(key.shape[0], lengths.shape[0], *sequence.data.shape[1:]), lengths
+
+
+def _first_steps(steps: Tensor, lengths: Tensor) -> Tensor:
+    """Trims the first axis to the longest row."""
+    longest = lengths.max().item()
+    torch._check(longest >= 1)  # noqa: SLF001  It has no public name.
+    torch._check(longest <= steps.shape[0])  # noqa: SLF001  It has no public name.
+    return steps.narrow(0, 0, longest)  # type: ignore[arg-type]
 
 
 def resized(steps: Tensor, axis: int, size: Any, fill: float = 0) -> Tensor:

@@ -68,6 +68,8 @@ class Flow:
     joins: dict[int, tuple[Tensor, Sequence[Tensor], int]] = field(default_factory=dict)
     # By the id of a tensor that grows with each pass: that tensor, its axis and its last piece.
     growing: dict[int, tuple[Tensor, int, Tensor | None]] = field(default_factory=dict)
+    # By its id, the `batch_sizes` of each packed sequence of a single row.
+    ones: dict[int, Tensor] = field(default_factory=dict)
     # Each test of sizes whose two sides were merged, as it holds for the traced sizes.
     size_tests: list[tuple[Any, Line]] = field(default_factory=list)
     rows_end_apart: bool = False  # Whether a loop ends for each row as if that row were alone.

@@ -25,6 +25,23 @@ from rnnx.export.tracing.patch_builtins import (
 )
 
 
+class _One(int):
+    """An element of a single row's `batch_sizes`, which the module takes for a tensor."""
+
+    def item(self) -> int:
+        return 1
+
+    # A symbolic size takes only the type `int` itself as an operand.
+    def __radd__(self, other: Any) -> Any:
+        return other + 1
+
+    def __rsub__(self, other: Any) -> Any:
+        return other - 1
+
+
+ONE = _One(1)
+
+
 def is_rows(items: Any) -> bool:
     """Returns whether this has an integer for each row, which `EachElement` handles at once."""
     vector = items if isinstance(items, Tensor) else wrapped_vector(items)
@@ -39,6 +56,8 @@ def symbolic_run(items: Any) -> Run | None:
         return items.run
     if holds_run(items):
         return as_run(items)
+    if id(items) in current().ones:
+        return Run(items.shape[0], ONE)
     if isinstance(items, Tensor) and items.ndim and is_dynamic(items.shape[0]):
         return Run(items.shape[0], Column(items))
     if (vector := wrapped_vector(items)) is not None and type(next(iter(items))) is EachElement:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import SymBool, Tensor
+from torch import SymBool, SymInt, Tensor
 from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -14,7 +14,7 @@ from rnnx.export.sources.tracebacks import is_user_frame
 from rnnx.export.tracing.control_flow import indexing, sequences
 from rnnx.export.tracing.control_flow.branches import same, truth
 from rnnx.export.tracing.control_flow.context import ACTIVE, Flow, Unsupported
-from rnnx.export.tracing.control_flow.iterables import is_rows
+from rnnx.export.tracing.control_flow.iterables import ONE, is_rows
 from rnnx.export.tracing.control_flow.observation import Observation
 from rnnx.export.tracing.control_flow.scalars import (
     as_number,
@@ -106,6 +106,8 @@ class FlowOps(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _on_getitem(self, x: Tensor, index: Any) -> Any:
+        if id(x) in self._flow.ones and isinstance(index, int | SymInt):
+            return ONE
         _, axis, latest = self._flow.growing.get(id(x), (None, 0, None))
         parts = index if type(index) is tuple else (index,)
         if latest is not None and len(parts) > axis and _is_last(parts[axis]):
