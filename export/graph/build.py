@@ -7,6 +7,7 @@ import gc
 import logging
 import re
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ import onnxscript.optimizer
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
+from torch.onnx._internal.exporter._errors import DispatchError
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from rnnx.export.graph.layer import layers_in
@@ -87,7 +89,7 @@ def traced_graph(module: nn.Module, example: tuple[Tensor, ...], **options: Any)
                 program.model, input_size_limit=FOLDED_ELEMENTS, output_size_limit=FOLDED_ELEMENTS
             )
     except torch.onnx.OnnxExporterError as error:
-        raise InputError(f"PyTorch cannot export the module: {_cause(error)}") from error
+        raise InputError(_explain(error)) from error
     return model
 
 
@@ -133,13 +135,27 @@ def _keep_integers_unrounded(model: ir.Model) -> None:
             node.op_type = "Identity"
 
 
-def _cause(error: BaseException) -> str:
-    """Returns the innermost error's message, with the user's line if the exporter knows it."""
-    lines = []
+def _explain(error: BaseException) -> str:
+    """Returns the innermost cause, with the user's line if the exporter knows it."""
+    stacks, node = "", None
     while error.__cause__ is not None:
-        lines += re.findall(r'File "((?:(?!/torch/|/rnnx/)[^"])+)", line (\d+)', str(error))
-        error = error.__cause__
-    return first_line(error) + (f" (at {':'.join(lines[-1])})" if lines else "")
+        stacks, error = stacks + str(error), error.__cause__
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            node = found if isinstance(found := frame.f_locals.get("node"), torch.fx.Node) else node
+    stacks += (node and node.stack_trace) or ""
+    lines = re.findall(r'File "((?:(?!/torch/|/rnnx/)[^"])+)", line (\d+)', stacks)
+    where = f" (at {':'.join(lines[-1])})" if lines else ""
+    if node is not None and isinstance(error, DispatchError):
+        if isinstance(result := node.meta.get("val"), Tensor) and result.is_complex():
+            return (
+                f"ONNX has no complex numbers, which {node.target} gives{where}. Keep their real "
+                "and imaginary parts in two real tensors"
+            )
+        return (
+            f"ONNX has no operator for PyTorch's {node.target}{where}. Write that step with other "
+            "operators, or export the layers on one side of it with --method, and do it outside"
+        )
+    return f"PyTorch cannot export the module: {first_line(error)}{where}"
 
 
 @contextlib.contextmanager

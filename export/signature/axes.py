@@ -16,7 +16,13 @@ import numpy as np
 from rnnx.export.parity.probes import Feed
 from rnnx.export.signature.stated_axes import Axes, ask_for_axes
 from rnnx.export.signature.value_ranges import ValueRanges
-from rnnx.export.sources.base import InputAxis, InputRejected, RowsNotSeparate, SharedInputs, SourceModel
+from rnnx.export.sources.base import (
+    InputAxis,
+    InputRejected,
+    RowsNotSeparate,
+    SharedInputs,
+    SourceModel,
+)
 from rnnx.runtime.errors import InputError
 from rnnx.runtime.inputs.ragged import Array
 
@@ -99,7 +105,7 @@ class AxisFinder:
         raise RowsNotSeparate(self._source.frozen_axis_message("batch", self._first, self._failure))
 
     def _shared_inputs(self) -> list[str]:
-        """Returns the fewest inputs without which the others have a batch axis, if there are any."""
+        """Returns the fewest inputs, if any, without which the others have a batch axis."""
         varying = {self._first, *(name for name, _ in self._source.dynamic_axes or ())}
         steady = [name for name in self._example if name not in varying]
         trials = (

@@ -98,9 +98,13 @@ class LimitFinder:
         except InputRejected:
             return False
         # An output such as `steps[:, -3:]` has its usual size only if the row is long enough.
-        sizes = (zip(s.shape, outputs[s.name].shape, strict=False) for s in specs)
-        if any(isinstance(usual, int) and size < usual for each in sizes for usual, size in each):
-            return False
+        for spec in specs:
+            shape = outputs[spec.name].shape
+            for axis, (usual, size) in enumerate(zip(spec.shape, shape, strict=False)):
+                if isinstance(usual, int) and size < usual:
+                    return False
+                if axis == spec.time_axis and size != spec.steps_for(steps):
+                    return False
         return all(values.size and not np.isnan(values).any() for values in outputs.values())
 
     def _accepts(self, steps: int) -> bool:

@@ -1,11 +1,12 @@
 """Converts between a module's nested arguments and results and a graph's flat, named tensors.
 
-`forward` may take and return any nesting of tuples, dicts and dataclasses. Each array in the
-example becomes an input named after its path, and so does each list of rows or packed sequence,
-with another for its lengths. Any other leaf, such as a flag or a scalar tensor, is a constant.
+`forward` may take and return any nesting of tuples, dicts and objects that hold tensors. Each array
+in the example becomes an input named after its path, and so does each list of rows or packed
+sequence, with another for its lengths. Any other leaf, such as a flag or a scalar, is a constant.
 """
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 import logging
@@ -18,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.nn.utils import rnn
 
 from rnnx.export.parity.probes import Feed
@@ -195,7 +197,11 @@ class Arguments:
                 return dataclasses.replace(value, **{str(k): v for k, v in parts.items()})
             if hasattr(value, "_fields"):
                 return type(value)(*parts.values())
-            return type(value)(parts if isinstance(value, Mapping) else parts.values())
+            if isinstance(value, Mapping | tuple | list):
+                kind: Any = type(value)
+                return kind(parts if isinstance(value, Mapping) else parts.values())
+            vars(value := copy.copy(value)).update(parts)
+            return value
 
         arguments = rebuilt(dict(self._arguments.arguments), ())
         bound = inspect.BoundArguments(self._arguments.signature, arguments)
@@ -288,7 +294,10 @@ def _children(value: Any) -> list[tuple[str | int, Any]]:
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     if isinstance(value, tuple | list) and not isinstance(value, rnn.PackedSequence):
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    return []
+    if callable(value) or isinstance(value, Tensor):
+        return []
+    fields = getattr(value, "__dict__", {}).items()
+    return [(k, v) for k, v in fields if isinstance(v, Tensor | Distribution) and k[0] != "_"]
 
 
 def _leaves(value: Any, path: _Path, is_leaf: Callable[[Any], bool]) -> Iterator[tuple[_Path, Any]]:

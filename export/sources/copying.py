@@ -23,7 +23,9 @@ def private_copy(module: nn.Module) -> Any:
         )
     # A tensor left by an earlier call or a pruning hook has autograd history; deepcopy refuses it.
     held = [leaf for part in module.modules() for leaf in tree_leaves(vars(part))]
-    memo: dict[int, Any] = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    memo: dict[int, Any] = {
+        id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf
+    }
     closures = {id(f): f for f in held if isinstance(f, FunctionType) and f.__closure__}
     try:
         memo |= {key: _with_own_cells(f) for key, f in closures.items()} | translations(module)

@@ -2,7 +2,8 @@
 
 A trace has no values, so `torch.arange(3).tolist()` or `if lengths.min() == 0:` would fail in it.
 This mode remembers how each tensor was made from constants, weights, lengths and masks. When Python
-asks for its value, that is computed, for rows of every length if it depends on them.
+asks for its value, that is computed, for rows of every length if it depends on them. Linear algebra
+on the weights is computed too, since ONNX has no operators for it.
 """
 
 import contextlib
@@ -22,6 +23,7 @@ from rnnx.runtime.bundle.manifest import Manifest
 from rnnx.runtime.inputs.ragged import Array, step_mask
 
 _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__"}
+_LINEAR_ALGEBRA = "linalg_", "inverse", "pinverse", "matrix_", "cholesky", "triangular_solve", "svd"
 _PLAIN = bool | int | float | str | torch.dtype | torch.device | type(...) | None
 _EVERY_LENGTH = 4096  # Past this, the lengths that are tried double each time.
 _UNKNOWN = object()
@@ -64,15 +66,19 @@ class KnownValues(TorchFunctionMode):
                 value = self._for_all_rows(func, known) if known.varies else func(known.value({}))
             if value is not _UNKNOWN:
                 return value
-        result = func(*args, **call[1])
+        is_known = all(map(self._is_known, leaves := tree_leaves(call)))
+        parents = {id(t): self._known[id(t)] for t in leaves if is_known and isinstance(t, Tensor)}
+        varies = any(parent.varies for parent in parents.values())
+        if is_known and not varies and name.startswith(_LINEAR_ALGEBRA):
+            result = _as_constants(func, call, parents)
+        else:
+            result = func(*args, **call[1])
         if writes_in_place(name):
             if args and id(args[0]) in self._known:
                 self._known.clear()  # Any other tensor may be a view of this one.
         elif name.startswith("_symbolic"):  # A node for ONNX has a shape, and no value here.
             pass
-        elif all(map(self._is_known, leaves := tree_leaves(call))):
-            parents = {id(t): self._known[id(t)] for t in leaves if isinstance(t, Tensor)}
-            varies = any(parent.varies for parent in parents.values())
+        elif is_known:
             for index, part in enumerate(tree_leaves(result)):
                 if isinstance(part, Tensor) and id(part) not in parents:
                     maker = functools.partial(_computed, func, call, parents, index)
@@ -131,6 +137,14 @@ def _computed(func: Any, call: Any, parents: dict[int, _Known], index: int, case
         args, kwargs = tree_map_only(Tensor, lambda tensor: parents[id(tensor)].value(case), call)
         case[id(call)] = tree_leaves(func(*args, **kwargs))
     return case[id(call)][index]
+
+
+def _as_constants(func: Any, call: Any, parents: dict[int, _Known]) -> Any:
+    """Returns the call's result as new tensors of the trace, which the graph stores."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():  # noqa: SLF001
+        args, kwargs = tree_map_only(Tensor, lambda tensor: parents[id(tensor)].value({}), call)
+        values = tree_map_only(Tensor, lambda t: t.detach().numpy().copy(), func(*args, **kwargs))
+    return tree_map_only(np.ndarray, torch.tensor, values)
 
 
 def _held_tensors(module: nn.Module) -> Iterator[tuple[tuple[str, str], Tensor]]:

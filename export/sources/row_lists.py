@@ -21,7 +21,7 @@ Form = Callable[[Tensor, Tensor], Any]  # It makes an argument of padded rows an
 def as_rows(value: Any) -> list[Tensor] | None:
     """Returns the items of a list that could be rows: arrays that differ at most in length."""
     if isinstance(value, rnn.PackedSequence):
-        value = rnn.unpack_sequence(value.to("cpu"))
+        value = rnn.unpack_sequence(value.cpu())
     if type(value) is not list or len({type(row) for row in value}) != 1:
         return None
     if not isinstance(value[0], Tensor | np.ndarray | list):
@@ -36,8 +36,8 @@ def as_rows(value: Any) -> list[Tensor] | None:
 def form_of(value: Any) -> Form:
     """Returns the function that gives rows the form of this argument, which `as_rows` accepts."""
     if isinstance(value, rnn.PackedSequence):
-        order = {"enforce_sorted": value.sorted_indices is None}
-        return functools.partial(rnn.pack_padded_sequence, batch_first=True, **order)
+        in_order = value.sorted_indices is None
+        return lambda steps, lengths: rnn.pack_padded_sequence(steps, lengths, True, in_order)
     return functools.partial(_unpadded, kind=type(value[0]))
 
 

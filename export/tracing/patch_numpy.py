@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import SymInt, Tensor
 from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_leaves
 
 from rnnx.export.tracing.control_flow import sequences
 from rnnx.export.tracing.control_flow.context import ACTIVE
@@ -33,7 +34,7 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
 _SIZES: dict[Any, Callable[..., Any]] = {
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
-    np.size: lambda a, axis=None: a.numel() if axis is None else a.shape[axis],
+    np.size: lambda a, *axis: a.size(*axis) if axis else a.numel(),
 }
 
 
@@ -56,6 +57,16 @@ def _array(original: Callable[..., Any], /, *values: Any, **options: Any) -> Any
         return original(*values, **options)
     dtype = options.get("dtype", next(iter(values[1:]), None))
     return vector.clone() if dtype is None else _astype(vector, dtype)
+
+
+def _made(name: str, original: Callable[..., Any], /, *values: Any, **options: Any) -> Any:
+    """Makes a traced tensor in place of an array whose size is dynamic."""
+    sizes = values if name == "arange" else values[:1]
+    if not any(map(is_dynamic, tree_leaves(sizes))):
+        return original(*values, **options)
+    made = getattr(torch, name)(*sizes)
+    dtype = options.get("dtype", next(iter(values[len(sizes) :]), None))
+    return made if dtype is None else _astype(made, dtype)
 
 
 class _Constructor(SymbolicType):
@@ -95,6 +106,8 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
     yield SymInt, "__rmul__", _repeat_list
     for name in ("array", "asarray"):
         yield np, name, functools.partial(_array, getattr(np, name))
+    for name in ("zeros", "ones", "arange"):
+        yield np, name, functools.partial(_made, name, getattr(np, name))
     for name in ("LongTensor", "IntTensor", "FloatTensor"):
         # `Tensor.type` recognizes these classes by name.
         yield torch, name, _Constructor(f"torch.{name}", (), {"kind": getattr(torch, name)})

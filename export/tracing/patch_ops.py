@@ -58,8 +58,6 @@ class SymbolicOps(TorchFunctionMode):
             return _istft(*args, **kwargs)
         if name == "max_pool1d":
             return _max_pool1d(*args, **kwargs)
-        if name == "adaptive_avg_pool1d" and [*args, *kwargs.values()][-1] in (1, (1,), [1]):
-            return first.mean(-1, keepdim=True)
         return func(*args, **kwargs)
 
 

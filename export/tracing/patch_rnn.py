@@ -107,7 +107,9 @@ class RnnPatches:
         if (packing := self.packings.get(id(sequence.batch_sizes))) is None:
             raise ValueError("this PackedSequence's batch_sizes are not from pack_padded_sequence")
         key, lengths, _ = packing
-        return sequence.data.reshape(key.shape[0], lengths.shape[0], *sequence.data.shape[1:]), lengths
+        return sequence.data.reshape(
+            key.shape[0], lengths.shape[0], *sequence.data.shape[1:]
+        ), lengths
 
 
 def _first_steps(steps: Tensor, lengths: Tensor) -> Tensor:

@@ -29,8 +29,8 @@ from rnnx.export.tracing.control_flow.origins import Origins
 from rnnx.export.tracing.control_flow.results import EarlyEnd, with_early_ends
 from rnnx.export.tracing.control_flow.rewrite import rewritten
 from rnnx.export.tracing.control_flow.scan_nodes import replace_markers
+from rnnx.export.tracing.decompositions import Decompositions
 from rnnx.export.tracing.patch_builtins import SymbolicList
-from rnnx.export.tracing.patch_cumulative import CumulativeOps
 from rnnx.export.tracing.patch_ops import SymbolicOps
 from rnnx.runtime.bundle.manifest import Limits, TensorSpec
 from rnnx.runtime.engines.ort import Graph
@@ -140,7 +140,7 @@ class Trace:
                 _patch(undo, *patch)
             layers = undo.enter_context(recorded(self._module)) if self._of_layers else {}
             with SymbolicOps(), tracker.tracking():
-                with ops.FlowOps(flow, self._seen), CumulativeOps():
+                with ops.FlowOps(flow, self._seen), Decompositions():
                     call = functools.partial(self._forward, self._module, tensors, value_of)
                     results = all_ways(call, [self._module])
                 self.early_ends = with_early_ends(results, tensors)

@@ -1,5 +1,6 @@
 """Tries a bundle on TensorRT in a process of its own, since its compiler may hang on a loop."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -17,10 +18,13 @@ def why_not_buildable_apart(bundle: Bundle) -> str | None:
     files = {name: bytes(data) for name, data in bundle.files.items()}
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer")
-        command = sys.executable, "-m", __name__, answer
+        command = sys.executable, "-P", "-m", __name__, answer
         given = pickle.dumps(Bundle(bundle.manifest, files))
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         try:
-            ended = subprocess.run(command, input=given, capture_output=True, timeout=SECONDS)
+            ended = subprocess.run(
+                command, input=given, capture_output=True, timeout=SECONDS, env=env
+            )
         except subprocess.TimeoutExpired:
             raise TimeoutError(f"its compiler did not finish in {SECONDS} s") from None
         if not answer.exists():

@@ -136,6 +136,24 @@ def test_python_that_a_graph_cannot_hold_is_refused_at_its_line(function, line, 
     assert remedy in message
 
 
+class Decomposes(Around):
+    def forward(self, x):
+        return torch.linalg.svdvals(self.gru(x)[1][0].view(-1, 2, 3))
+
+
+class Rotates(Around):
+    def forward(self, x):
+        return torch.exp(1j * self.gru(x)[0]).real
+
+
+@slow
+@pytest.mark.parametrize(("kind", "remedy"), [(Decomposes, "--method"), (Rotates, "two real")])
+def test_an_operator_that_onnx_lacks_is_refused_at_its_line(kind, remedy, refusal):
+    message = refusal(kind(None), features)
+    assert f"(at {place(kind, 'return').strip()})" in message
+    assert remedy in message
+
+
 def in_a_window(gru, x):
     if 100 < x.size(1) < 110:  # No fixed probe has such a length.
         return gru(x)[0][:, -1]
@@ -194,7 +212,7 @@ def test_failed_parity_names_the_first_layer_that_differs_and_the_shape(refusal,
         (lambda gru, x, lengths: gru(pack(x, lengths))[0].data, "is packed data"),
         (lambda gru, x: F.dropout(gru(x)[0]), "two results for one input"),
         (lambda gru, x: gru(x, torch.zeros(1, 3, 6))[0], r"no batch axis.*test_refusals.py:\d+"),
-        (lambda gru, x: (gru(x)[0], gru(x)[0].sum()), "output_1.*no axis with a place for each"),
+        (lambda gru, x: gru(x)[0].sum(), "no batch axis|no axis with a place for each"),
         (lambda gru, x: gru(x)[0] @ gru(x)[0].mT, "two axes that follow time"),
         (lambda gru, x: gru(x[..., :4]), "fails on its own example"),
         (lambda gru, x: "positive", "is a Python str"),

@@ -11,7 +11,7 @@ import pytest
 
 import rnnx
 from rnnx.runtime.bundle.reader import read_bundle
-from rnnx.runtime.engines.trt import builder
+from rnnx.runtime.engines.trt import builder, trial
 from rnnx.runtime.engines.trt.plan_files import build_plans
 
 from support.bundle_edits import resealed, unknown_operator
@@ -86,6 +86,17 @@ def test_a_refusal_gives_tensorrts_reason_and_keeps_the_old_plan(edit, reason, b
     with pytest.raises(rnnx.EngineError, match=f"(?s){reason}"):
         build_plan(read_bundle(broken), tmp_path / "m.plan")
     assert (tmp_path / "m.plan").read_text() == "old"
+
+
+@pytest.mark.slow
+def test_a_trial_in_its_own_process_gives_the_reason_or_is_stopped(bundle, tmp_path, monkeypatch):
+    broken = read_bundle(
+        resealed(bundle("attbilstm-ids"), tmp_path / "m", tensorrt=unknown_operator)
+    )
+    assert "NoSuchOperator" in trial.why_not_buildable_apart(broken)
+    monkeypatch.setattr(trial, "SECONDS", 0.01)
+    with pytest.raises(TimeoutError, match="did not finish"):
+        trial.why_not_buildable_apart(broken)
 
 
 @pytest.mark.parametrize("out", ["m/model.onnx", "m/sub/x", "absent/../m/model.onnx", "link/sub/x"])
