@@ -28,7 +28,7 @@ class IdRange(NamedTuple):
     vocabulary: int
     common: int  # The smallest vocabulary, where each column of a step has its own.
     pads: list[int]  # The ids that may stand for padding, the likeliest first.
-    rejected_pads: list[int]  # The padding ids that the model rejects as a whole row.
+    rejected_pads: list[int]  # The padding ids of which a whole row fails, or gives NaN.
 
 
 def first_rejected_between(accepts: Callable[[int], bool], good: int, bad: int) -> int:
@@ -149,7 +149,13 @@ class ValueRanges:
                 vocabulary = limit
         lowest = 0 if accepts_last(0) else 1
         pads = [pad for pad in pads if lowest <= pad < vocabulary]
-        return IdRange(lowest, vocabulary, common, pads, [pad for pad in pads if not accepts(pad)])
+
+        def is_undefined(pad: int) -> bool:  # A mean over the ids that are not padding is NaN.
+            outputs = self._source.run(example | {name: np.full_like(values, pad)})
+            return any(np.isnan(each).any() for each in outputs.values())
+
+        rejected = [pad for pad in pads if not accepts(pad) or is_undefined(pad)]
+        return IdRange(lowest, vocabulary, common, pads, rejected)
 
 
 def _first_rejected_above(accepts: Callable[[int], bool], good: int) -> int | None:

@@ -195,7 +195,7 @@ class Arguments:
             parts = {key: rebuilt(part, (*path, key)) for key, part in _children(value)}
             if dataclasses.is_dataclass(value) and not isinstance(value, type):
                 return dataclasses.replace(value, **{str(k): v for k, v in parts.items()})
-            if hasattr(value, "_fields"):
+            if hasattr(type(value), "_fields"):
                 return type(value)(*parts.values())
             if isinstance(value, Mapping | tuple | list):
                 kind: Any = type(value)

@@ -64,6 +64,9 @@ class SymbolicList(list[Any]):
         taken = as_vector(self)[index]
         return SymbolicList(taken) if taken.ndim else taken.item()
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise NoSingleValue("a list with an item for each row cannot be changed")
+
 
 class SymbolicRange:
     """A `range` over a dynamic size. Only code without hooks iterates it, which fixes the size."""

@@ -76,19 +76,22 @@ class _Constructor(SymbolicType):
         return getattr(cls.kind, name)
 
     def __call__(cls, *values: Any, **options: Any) -> Any:
+        if any(map(is_dynamic, values)):  # These are the sizes of an uninitialized tensor.
+            return torch.zeros(values, dtype=cls.kind.dtype)
         vector = wrapped_vector(value := next(iter(values), None))
         if isinstance(value, list | Tensor) and sequences.is_symbolic(value):
             vector = sequences.from_nested(value)
         return cls.kind(*values, **options) if vector is None else vector.to(cls.kind.dtype)
 
 
-def _repeat_list(rows: SymInt, other: Any, original: Callable[..., Any] = SymInt.__rmul__) -> Any:
-    """Keeps `[time] * batch` symbolic."""
-    if type(other) is list and len(other) == 1 and is_dynamic(other[0]) and is_dynamic(rows):
-        return SymbolicList(torch.zeros(rows, dtype=torch.int64) + other[0])
-    if type(other) is list and len(other) == 1 and is_dynamic(rows) and _is_steps(rows):
-        return sequences.Run(rows, other[0]).ends()
-    return original(rows, other)
+def _repeat_list(count: SymInt, other: Any, original: Callable[..., Any]) -> Any:
+    """Keeps `[time] * batch`, `[START] * batch` and `[None] * time` symbolic."""
+    if type(other) is list and len(other) == 1 and is_dynamic(count):
+        if is_dynamic(other[0]) or (type(other[0]) is int and not _is_steps(count)):
+            return SymbolicList(torch.zeros(count, dtype=torch.int64) + other[0])
+        if _is_steps(count):
+            return sequences.Run(count, other[0]).ends()
+    return original(count, other)
 
 
 def _is_steps(count: SymInt) -> bool:
@@ -103,7 +106,8 @@ def patches() -> Iterator[tuple[Any, str, Any]]:
     yield FakeTensor, "__array_function__", _array_function
     yield FakeTensor, "copy", lambda self: self.clone()
     yield FakeTensor, "astype", _astype
-    yield SymInt, "__rmul__", _repeat_list
+    for name in ("__mul__", "__rmul__"):
+        yield SymInt, name, functools.partialmethod(_repeat_list, original=getattr(SymInt, name))
     for name in ("array", "asarray"):
         yield np, name, functools.partial(_array, getattr(np, name))
     for name in ("zeros", "ones", "arange"):

@@ -39,6 +39,12 @@ class SymbolicOps(TorchFunctionMode):
             return first  # Weight dropping needs the parameter itself back, as outside a trace.
         if name == "__get__" and func.__self__.__name__ == "data":
             return first.detach()  # The tracer does not follow `.data`.
+        if name in ("__getitem__", "__setitem__") and _is_mask(args[1]):
+            mask, rest = args[1].bool(), args[2:]  # Older code makes its masks of bytes.
+            if rest and isinstance(rest[0], int | float):  # TensorRT cannot list a mask's places.
+                first.masked_fill_(mask[(..., *[None] * (first.ndim - mask.ndim))], rest[0])
+                return None
+            return func(first, mask, *rest)
         if name == "__getitem__" and _is_reversal(args[1]):
             return first.flip(0)  # Only NumPy allows [::-1], so this came from `.numpy()`.
         if name == "__getitem__" and type(args[1]) is tuple:
@@ -78,6 +84,10 @@ def _as_index(part: Any) -> Any:
     if sequences.holds_run(part):
         return sequences.stacked(part)
     return part if (vector := wrapped_vector(part)) is None else vector
+
+
+def _is_mask(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8)
 
 
 def _is_reversal(index: Any) -> bool:

@@ -108,13 +108,27 @@ def _reversed(items: Any, /) -> Any:
     return reversed(items) if (run := symbolic_run(items)) is None else run.reversed().ends()
 
 
+def _iter(*values: Any) -> Any:
+    """Gives a list in place of an iterator over a run, as `_zip` and `_enumerate` do."""
+    if ACTIVE.get() is None or len(values) != 1 or (run := symbolic_run(values[0])) is None:
+        return iter(*values)
+    return run.ends()
+
+
+def _next(items: Any, /, *default: Any) -> Any:
+    return _Indexed(items).pop(0) if holds_run(items) else next(items, *default)
+
+
 def _sum(items: Any, /, start: Any = 0) -> Any:
     return (
         start + sequences.stacked(items).sum(0) if holds_run(items) else builtins.sum(items, start)
     )
 
 
-BUILTINS = {"zip": _zip, "enumerate": _enumerate, "reversed": _reversed, "sum": _sum}
+BUILTINS: dict[str, Any] = {
+    each.__name__.removeprefix("_"): each
+    for each in (_zip, _enumerate, _reversed, _iter, _next, _sum)
+}
 
 
 def indexed(items: Any) -> Any:

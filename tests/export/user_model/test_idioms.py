@@ -11,6 +11,7 @@ from torch.nn.utils import parametrizations, rnn
 
 import rnnx
 from rnnx.export import export_model
+from rnnx.export.signature.value_ranges import ValueRanges
 from rnnx.export.sources.copying import private_copy
 from rnnx.export.sources.torch_module import ModuleSource
 from rnnx.runtime.bundle.reader import read_bundle
@@ -72,6 +73,36 @@ def test_functions_that_onnx_lacks_follow_the_length(export):
     limits = read_bundle(path).manifest.limits
     assert (limits.max_batch, limits.min_length) == (4, 2)
     assert_rows_match(model, path, module, features, [2, 3, 17, 8, 30])
+
+
+def takes_the_first_step_apart(m, x):
+    steps = enumerate(x.transpose(0, 1))
+    _, first = next(steps)
+    state, best = m.cell(first), torch.LongTensor(x.size(1), x.size(0))
+    best[0] = torch.LongTensor([2] * x.size(0))
+    for t, step in steps:
+        state = m.cell(step, state)
+        best[t] = state.argmax(1)
+    state[state < 0] = -1
+    return best, state
+
+
+@slow
+def test_an_iterator_may_be_advanced_before_its_loop(export):
+    model, path = export(module := Around(takes_the_first_step_apart), features)
+    assert not {"batch", "trt"} & read_bundle(path).manifest.obstacles.keys()
+    for shape in (1, 1), (4, 19):
+        assert_padded_matches(model, path, module, features(*shape))
+
+
+def test_no_probe_has_a_row_of_padding_ids_if_that_gives_nan():
+    def averages(m, ids, lengths):
+        real = (ids != 0)[..., None]
+        return (m.mix.weight[ids] * real).sum(1) / real.sum(1)
+
+    example = torch.randint(1, 6, (3, 7)), torch.tensor([7, 5, 2])
+    source = ModuleSource(private_copy(Around(averages)), "", example)
+    assert ValueRanges(source, None).ids("x").rejected_pads == [0]
 
 
 class Regularized(Around):
