@@ -87,6 +87,7 @@ class Dataflow:
         self._linked = {pair for node in model.graph for pair in self._linked_by(node)}
         self._carried: set[Pair] = set()
         self._dependent: set[Pair] = set()
+        self._copied: set[str] = set()  # Some of their values move on unchanged, as in a cache.
         for name in dict.fromkeys(given for given, _ in self._fits):
             self._follow(name)
 
@@ -100,6 +101,7 @@ class Dataflow:
         pairs = _unique_choices(pairs, carried)
         # Any output may depend on any input, so that counts only beside other signs of a state.
         states = {spec.name for spec in self._manifest.inputs if spec.role == "state"}
+        states |= self._copied
         states |= {given for given, result in self._fits if result in pairs.values() or not pairs}
         free = [(g, r) for g, r in self._open(pairs) if not (is_frame and g == first)]
         dependent = {
@@ -187,6 +189,8 @@ class Dataflow:
             if not np.array_equal(before, after):
                 self._dependent.add(pair)
             if chosen is not None and not chosen.all():
+                if (after == _LARGE).any():
+                    self._copied.add(name)
                 large = np.abs(after) > 100 * (1 + np.abs(before).max())
                 if large.any() and not large[~chosen].any():
                     self._carried.add(pair)

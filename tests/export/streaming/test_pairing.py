@@ -78,6 +78,14 @@ def test_a_frame_is_not_taken_for_a_state_although_it_passes_to_an_output():
     assert paired(*described(step, "xh", "yH", cell=nn.GRUCell(UNITS, UNITS))) == {"h": "H"}
 
 
+def test_a_cache_that_shifts_its_values_is_a_state_beside_a_layers():
+    def step(m, x, h, cache):
+        return m.cell(x + cache, h), torch.cat([x[:, :1].tanh(), cache[:, :-1]], 1)
+
+    graph = described(step, "xhc", "HC", cell=nn.GRUCell(UNITS, UNITS))
+    assert paired(*graph) == {"h": "H", "c": "C"}
+
+
 def test_a_delay_line_is_left_to_the_user():
     def step(m, x, first, second):
         return m.mix(second), x.tanh(), m.mix(first + x)
