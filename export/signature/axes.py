@@ -95,17 +95,20 @@ class AxisFinder:
             )
         if found:
             return max(found, key=lambda axes: self._size(next(iter(axes.items()))) > 1)
-        if shared := self._shared_inputs():
-            raise SharedInputs(self._source.frozen_axis_message("batch", shared[0], ""), shared)
         # If rows mix, the export is refused later, with the layer that mixes them.
         resizable = [axes for axes, result in results if result != _RowTest.REJECTED]
+        if shared := self._shared_inputs(resizable):
+            raise SharedInputs(self._source.frozen_axis_message("batch", shared[0], ""), shared)
         several = len(resizable) > 1 or len(self._example) > 1
         if resizable and several and not self._source.may_hold_one_row():
             return resizable[0]
         raise RowsNotSeparate(self._source.frozen_axis_message("batch", self._first, self._failure))
 
-    def _shared_inputs(self) -> list[str]:
-        """Returns the fewest inputs, if any, without which the others have a batch axis."""
+    def _shared_inputs(self, mixing: list[dict[str, int]]) -> list[str]:
+        """Returns the fewest inputs, if any, without which the others have a batch axis.
+
+        `mixing` has the axes that can grow together, but mix rows. An input with one is not shared.
+        """
         varying = {self._first, *(name for name, _ in self._source.dynamic_axes or ())}
         steady = [name for name in self._example if name not in varying]
         trials = (
@@ -115,7 +118,8 @@ class AxisFinder:
             for axes in self._batch_choices(n for n in self._example if n not in shared)
         )
         for shared, axes in itertools.islice(trials, _MAX_TRIALS):
-            if self._test_rows(axes) >= _RowTest.SOME_OUTPUTS:
+            mixes = any(set(axes) <= each.items() for each in mixing)
+            if not mixes and self._test_rows(axes) >= _RowTest.SOME_OUTPUTS:
                 return list(shared)
         return []
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.random import Generator
 
 from rnnx.export.parity.probes import Feed
-from rnnx.export.sources.base import SourceModel
+from rnnx.export.sources.base import InputRejected, SourceModel
 from rnnx.runtime.bundle.manifest import TensorSpec
 from rnnx.runtime.inputs.ragged import Array
 
@@ -21,6 +21,7 @@ _Shape = tuple[int, ...]
 # An input that may exceed this is a plain number, not an index into a table.
 _MAX_VOCABULARY = 1 << 26
 _MAX_COLUMNS = 64
+_PASSES = 40
 
 
 class IdRange(NamedTuple):
@@ -111,6 +112,18 @@ class ValueRanges:
         # Floats that are all 0 or all 1 are more often a placeholder, which needs randomizing.
         return not self._source.accepts(example | {name: np.full_like(values, -1)})
 
+    def _counts_passes(self, name: str) -> bool:
+        """Returns whether the model's work grows evenly with this input, as with a horizon."""
+        example, work = self._source.example, []
+        for count in (_PASSES, 2 * _PASSES, 3 * _PASSES):
+            try:
+                work.append(
+                    self._source.operations(example | {name: np.full_like(example[name], count)})
+                )
+            except InputRejected:
+                return False
+        return work[2] - work[1] == work[1] - work[0] >= _PASSES
+
     def _find_ids(self, name: str) -> IdRange | None:
         """Tries ever larger values until the model fails. Returns None if the input is not ids."""
         example = self._source.example
@@ -130,7 +143,7 @@ class ValueRanges:
 
         largest = int(values.max())
         start = next((value for value in (largest, 1, 2, 3) if accepts(value)), None)
-        if start is None:
+        if start is None or self._counts_passes(name):
             return None
         distinct, counts = np.unique(values, return_counts=True)
         mode = int(distinct[counts.argmax()])

@@ -1,6 +1,6 @@
 """Converts between a module's nested arguments and results and a graph's flat, named tensors.
 
-`forward` may take and return any nesting of tuples, dicts and objects that hold tensors. Each array
+`forward` may take and return any nesting of tuples, dicts and dataclasses. Each array
 in the example becomes an input named after its path, and so does each list of rows or packed
 sequence, with another for its lengths. Any other leaf, such as a flag or a scalar, is a constant.
 """
@@ -19,7 +19,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Independent
+from torch.distributions.utils import lazy_property
 from torch.nn.utils import rnn
 
 from rnnx.export.parity.probes import Feed
@@ -42,6 +43,14 @@ class InputSlot:
     dtype: torch.dtype
 
 
+class _Attributes(dict[str, Any]):
+    """The attributes of an object that holds arrays, such as a batch. Export reads it as a dict."""
+
+    def __init__(self, owner: Any) -> None:
+        super().__init__({name: value for name, value in vars(owner).items() if name[0] != "_"})
+        self.owner = owner
+
+
 class Arguments:
     """The structure of one example call, which can be repeated with other tensors."""
 
@@ -58,6 +67,10 @@ class Arguments:
         """
         self._method, self._arguments = method, _bind(module, method, example)
         given = dict(self._arguments.arguments)
+        # Beside an array, an object is a constant: it is more often a configuration than a batch.
+        if not any(_is_array(leaf) or as_rows(leaf) for _, leaf in _leaves(given, (), _is_array)):
+            given = {name: _opened(value) for name, value in given.items()}
+        self._given = given
         whole = dict(_leaves(given, (), lambda value: _is_array(value) or bool(as_rows(value))))
         rows = {path: found for path, leaf in whole.items() if (found := as_rows(leaf))}
         # A list of equal arrays may be rows too, or states; only running the module can tell.
@@ -191,19 +204,18 @@ class Arguments:
                 name, axis = self._sizes[path]
                 return tensors[name].shape[axis]
             if not any(known[: len(path)] == path for known in (*self._inputs, *self._sizes)):
-                return value
+                return value.owner if isinstance(value, _Attributes) else value
             parts = {key: rebuilt(part, (*path, key)) for key, part in _children(value)}
             if dataclasses.is_dataclass(value) and not isinstance(value, type):
                 return dataclasses.replace(value, **{str(k): v for k, v in parts.items()})
             if hasattr(type(value), "_fields"):
                 return type(value)(*parts.values())
-            if isinstance(value, Mapping | tuple | list):
-                kind: Any = type(value)
-                return kind(parts if isinstance(value, Mapping) else parts.values())
-            vars(value := copy.copy(value)).update(parts)
-            return value
+            if isinstance(value, _Attributes):
+                vars(owner := copy.copy(value.owner)).update(parts)
+                return owner
+            return type(value)(parts if isinstance(value, Mapping) else parts.values())
 
-        arguments = rebuilt(dict(self._arguments.arguments), ())
+        arguments = rebuilt(self._given, ())
         bound = inspect.BoundArguments(self._arguments.signature, arguments)
         # Calling the module itself, and not `forward`, also runs its hooks.
         function = module if self._method == "forward" else attrgetter(self._method)(module)
@@ -216,7 +228,7 @@ class Arguments:
 
     def results(self, returned: Any) -> dict[str, Tensor]:
         """Flattens what `forward` returned into named tensors. Packed ones become batch-first."""
-        leaves = {p: leaf for p, leaf in _leaves(returned, (), is_numbers) if leaf is not None}
+        leaves = dict(_results(_opened(returned), ()))
         if not leaves:
             raise InputError("the module returns no tensor; make `forward` return its results")
         paths = [p if p and isinstance(p[0], str) else ("output", *p) for p in leaves]
@@ -294,10 +306,33 @@ def _children(value: Any) -> list[tuple[str | int, Any]]:
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     if isinstance(value, tuple | list) and not isinstance(value, rnn.PackedSequence):
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    if callable(value) or isinstance(value, Tensor):
-        return []
-    fields = getattr(value, "__dict__", {}).items()
-    return [(k, v) for k, v in fields if isinstance(v, Tensor | Distribution) and k[0] != "_"]
+    return []
+
+
+def _opened(value: Any) -> Any:
+    """Returns the attributes of a plain object that holds arrays, and any other value as it is."""
+    if callable(value) or isinstance(value, Tensor | Distribution) or _children(value):
+        return value
+    attributes = _Attributes(value) if hasattr(value, "__dict__") else {}
+    held = (leaf for _, leaf in _leaves(attributes, (), _is_array))
+    return (
+        attributes
+        if any(isinstance(x, Tensor | np.ndarray | Distribution) for x in held)
+        else value
+    )
+
+
+def _results(value: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
+    """Yields each leaf of a result. A distribution gives the parameters that it has at hand."""
+    for place, leaf in _leaves(value, path, is_numbers):
+        if isinstance(leaf, Independent):
+            yield from _results(leaf.base_dist, place)
+        elif isinstance(leaf, Distribution) and leaf.arg_constraints:
+            for name in leaf.arg_constraints:
+                if name in vars(leaf) or not isinstance(getattr(type(leaf), name), lazy_property):
+                    yield (*place, name), getattr(leaf, name)
+        elif leaf is not None:
+            yield place, leaf
 
 
 def _leaves(value: Any, path: _Path, is_leaf: Callable[[Any], bool]) -> Iterator[tuple[_Path, Any]]:

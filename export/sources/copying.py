@@ -1,6 +1,7 @@
 """Copies a user's module, so that export can change it and leave the original as it was."""
 
 import copy
+import gc
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 from rnnx.export.sources.torchscript import translations
 from rnnx.export.sources.user_code import unwrapped
 from rnnx.runtime.errors import InputError, first_line
+
+_COPIED = nn.Module, Tensor, list, dict, FunctionType
 
 
 def private_copy(module: nn.Module) -> Any:
@@ -26,12 +29,8 @@ def private_copy(module: nn.Module) -> Any:
     memo: dict[int, Any] = {
         id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf
     }
-    closures = {id(f): f for f in held if isinstance(f, FunctionType) and f.__closure__}
     try:
-        memo |= {key: _with_own_cells(f) for key, f in closures.items()} | translations(module)
-        module = copy.deepcopy(module, memo)
-        for key in closures:
-            _point_at_copies(memo[key], memo)
+        module = _deep_copy(module, held, memo | translations(module))
         module.to("cpu", torch.float32)  # A module's override may return nothing.
         module.eval()
     except Exception as error:  # A module may hold anything.
@@ -42,22 +41,29 @@ def private_copy(module: nn.Module) -> Any:
     return module
 
 
-def _with_own_cells(function: FunctionType) -> FunctionType:
-    """`deepcopy` shares functions, so `lambda x: self.head(x)` would run the original's layers."""
-    cells = tuple(CellType(cell.cell_contents) for cell in function.__closure__ or ())
-    own = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
-    own.__kwdefaults__ = function.__kwdefaults__
-    vars(own).update(vars(function))
-    return own
-
-
-def _point_at_copies(function: FunctionType, copies: dict[int, Any]) -> None:
-    for cell in function.__closure__ or ():
-        value = cell.cell_contents
-        if isinstance(value, MethodType) and id(value.__self__) in copies:
-            cell.cell_contents = MethodType(value.__func__, copies[id(value.__self__)])
-        else:
-            cell.cell_contents = copies.get(id(value), value)
+def _deep_copy(module: nn.Module, held: list[Any], memo: dict[int, Any]) -> nn.Module:
+    """Is `deepcopy`, but a closure such as `lambda x: self.head(x)` runs the copy's layers."""
+    closures = [f for f in held if isinstance(f, FunctionType) and f.__closure__]
+    owned = {id(each) for part in module.modules() for each in (part, *vars(part).values())}
+    owned |= set(map(id, held))
+    # Other cells stay shared, since one function may write to a variable that another reads.
+    cells: dict[int, CellType] = {}
+    for cell in (cell for function in closures for cell in function.__closure__ or ()):
+        for value in gc.get_referents(cell):  # An unbound variable's cell is empty.
+            owner = value.__self__ if isinstance(value, MethodType) else value
+            if id(owner) in owned and isinstance(owner, _COPIED):
+                cells[id(cell)] = CellType(value)
+    for old in closures:
+        own = tuple(cells.get(id(cell), cell) for cell in old.__closure__ or ())
+        new = memo[id(old)] = FunctionType(
+            old.__code__, old.__globals__, None, old.__defaults__, own
+        )
+        new.__kwdefaults__ = old.__kwdefaults__
+        vars(new).update(vars(old))
+    copied = copy.deepcopy(module, memo)
+    for cell in cells.values():
+        cell.cell_contents = copy.deepcopy(cell.cell_contents, memo)
+    return copied
 
 
 def _is_quantized(layer: nn.Module) -> bool:

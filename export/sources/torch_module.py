@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -127,6 +128,11 @@ class ModuleSource(SourceModel):
     def fix_inputs(self, names: Sequence[str]) -> bool:
         if not set(names) < self._arguments.example.keys():
             return False
+        for name, other in itertools.product(names, self._other_examples):
+            # Random floats differ in each example, but integers that differ may follow its sizes.
+            values = self.example[name]
+            if values.dtype.kind != "f" and not np.array_equal(values, other.example[name]):
+                return False
         self._arguments.fix(names)
         self.example = {name: v for name, v in self.example.items() if name not in names}
         return True
@@ -175,7 +181,7 @@ class ModuleSource(SourceModel):
         if axis == "batch":
             return (
                 f"{name} has no batch axis: {cause if failure else 'no axis holds separate rows'}. "
-                "Every tensor in the example needs one, and the module must take its size from "
+                "Each tensor that varies needs one, and the module must take its size from "
                 "them, as in x.size(0); make any other tensor an attribute of the module. If the "
                 f"example is one sequence, name its axes with no batch, as in --axes {name}=time"
             )

@@ -15,28 +15,35 @@ from torch.overrides import TorchFunctionMode
 from rnnx.export.scan import scan
 from rnnx.export.tracing.patch_builtins import is_dynamic
 
-_LOWEST = torch.finfo(torch.float32).min
+_LARGEST = torch.finfo(torch.float32).max
 
 
 class Decompositions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _FUNCTIONS.get(getattr(func, "__name__", ""), func)(*args, **kwargs or {})
+        decomposed, kwargs = _FUNCTIONS.get(getattr(func, "__name__", "")), kwargs or {}
+        # Unlike its namesake in `functional`, this pool also gives the indices.
+        if decomposed is None or "out" in kwargs or func is torch.adaptive_max_pool1d:
+            return func(*args, **kwargs)
+        return decomposed(*args, **{"dim" if k == "axis" else k: v for k, v in kwargs.items()})
 
 
 def _running(
     combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, start: Any
 ) -> Tensor:
+    """Combines the steps with a running total, which is `start` at first, or else step 0."""
+
     def step(total: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         total = combine(total, value)
         return total, total
 
     steps = x.movedim(dim, 0)
-    totals: Tensor = scan(step, steps.new_full(steps.shape[1:], start), steps)[1]
+    first = steps[0].clone() if start is None else steps.new_full(steps.shape[1:], start)
+    totals: Tensor = scan(step, first, steps)[1]
     return totals.movedim(0, dim)
 
 
 def _logaddexp(input: Tensor, other: Tensor) -> Tensor:
-    larger = torch.maximum(input, other).clamp(min=_LOWEST)
+    larger = torch.maximum(input, other).clamp(-_LARGEST, _LARGEST)
     return larger + ((input - larger).exp() + (other - larger).exp()).log()
 
 
@@ -54,8 +61,7 @@ def _extremes(combine: Callable[..., Tensor], x: Tensor, dim: int) -> tuple[Tens
     if x.dtype == torch.bool:
         values, places = _extremes(combine, x.long(), dim)
         return values.bool(), places
-    limits = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(torch.int32)
-    values = _running(combine, x, dim, limits.min if combine is torch.maximum else limits.max)
+    values = _running(combine, x, dim, None)
     steps = torch.ones_like(x, dtype=torch.int64).cumsum(dim) - 1
     return values, _running(torch.maximum, steps * (x == values), dim, 0)
 

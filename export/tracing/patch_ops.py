@@ -41,9 +41,8 @@ class SymbolicOps(TorchFunctionMode):
             return first.detach()  # The tracer does not follow `.data`.
         if name in ("__getitem__", "__setitem__") and _is_mask(args[1]):
             mask, rest = args[1].bool(), args[2:]  # Older code makes its masks of bytes.
-            if rest and isinstance(rest[0], int | float):  # TensorRT cannot list a mask's places.
-                first.masked_fill_(mask[(..., *[None] * (first.ndim - mask.ndim))], rest[0])
-                return None
+            if rest and isinstance(rest[0], int | float):
+                return _fill(first, mask, rest[0])
             return func(first, mask, *rest)
         if name == "__getitem__" and _is_reversal(args[1]):
             return first.flip(0)  # Only NumPy allows [::-1], so this came from `.numpy()`.
@@ -88,6 +87,12 @@ def _as_index(part: Any) -> Any:
 
 def _is_mask(index: Any) -> bool:
     return isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8)
+
+
+def _fill(x: Tensor, mask: Tensor, value: float) -> None:
+    """Does `x[mask] = value` without listing the mask's places, which TensorRT cannot do."""
+    wide = x.float() if x.element_size() < 4 else x  # ONNX Runtime's `Where` takes no flags.
+    x.copy_(wide.masked_fill(mask[(..., *[None] * (x.ndim - mask.ndim))], value).to(x.dtype))
 
 
 def _is_reversal(index: Any) -> bool:

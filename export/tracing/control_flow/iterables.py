@@ -3,6 +3,7 @@
 import builtins
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -30,6 +31,11 @@ class _One(int):
 
     def item(self) -> int:
         return 1
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not callable(getattr(Tensor, name, None)):
+            raise AttributeError(name)
+        return getattr(torch.tensor(1), name)
 
     # A symbolic size takes only the type `int` itself as an operand.
     def __radd__(self, other: Any) -> Any:

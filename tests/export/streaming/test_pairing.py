@@ -26,16 +26,22 @@ class OneStep(Formula):
         return self.formula(self, *inputs)
 
 
-def described(formula, inputs, outputs, **layers):
-    """Returns a graph and its manifest. Every tensor is `[batch, UNITS]`, and has one letter."""
+def described(formula, inputs, outputs, narrow="", **layers):
+    """Returns a graph and its manifest. Every tensor has one letter, and is `[batch, UNITS]`.
+
+    Those in `narrow` have half as many units.
+    """
+    widths = {name: UNITS // 2 if name in narrow else UNITS for name in inputs + outputs}
     torch.manual_seed(0)
     module, file = OneStep(formula, **layers).eval(), io.BytesIO()
     names = {"input_names": list(inputs), "output_names": list(outputs)}
     axes = {name: {0: "batch"} for name in inputs + outputs}
     with warnings.catch_warnings(action="ignore"):
-        example = tuple(torch.randn(3, UNITS) for _ in inputs)
+        example = tuple(torch.randn(3, widths[name]) for name in inputs)
         torch.onnx.export(module, example, file, dynamo=False, dynamic_axes=axes, **names)
-    specs = [[TensorSpec(n, "row", "float32", ["batch", UNITS]) for n in s] for s in names.values()]
+    specs = [
+        [TensorSpec(n, "row", "float32", ["batch", widths[n]]) for n in s] for s in names.values()
+    ]
     limits, padding = Limits(8, 1), Padding(True, None)
     manifest = Manifest("m", "", "fp32", *specs, limits, padding, None, None, built_in=False)
     return ir.from_proto(onnx.load_from_string(file.getvalue())), manifest
@@ -80,9 +86,9 @@ def test_a_frame_is_not_taken_for_a_state_although_it_passes_to_an_output():
 
 def test_a_cache_that_shifts_its_values_is_a_state_beside_a_layers():
     def step(m, x, h, cache):
-        return m.cell(x + cache, h), torch.cat([x[:, :1].tanh(), cache[:, :-1]], 1)
+        return m.cell(x + cache.repeat(1, 2), h), torch.cat([x[:, :1].tanh(), cache[:, :-1]], 1)
 
-    graph = described(step, "xhc", "HC", cell=nn.GRUCell(UNITS, UNITS))
+    graph = described(step, "xhc", "HC", narrow="cC", cell=nn.GRUCell(UNITS, UNITS))
     assert paired(*graph) == {"h": "H", "c": "C"}
 
 

@@ -49,7 +49,8 @@ def accumulates(m, x):
     # These sums fall so fast that the exponential of a late one is zero in float32.
     decay = -(5 + x.abs()).cumsum(1)
     mingru = (decay + torch.logcumsumexp(x - decay, 1)).exp()
-    return mingru, x.sigmoid().cumprod(1), *x.cummax(1), torch.cummin(x, dim=1).values
+    late = torch.cummin((x > 0) + 2**40, dim=1).values - 2**40
+    return mingru, x.sigmoid().cumprod(axis=1), *x.cummax(1), late
 
 
 @slow
@@ -83,8 +84,9 @@ def takes_the_first_step_apart(m, x):
     for t, step in steps:
         state = m.cell(step, state)
         best[t] = state.argmax(1)
+    (flags := state > 0)[state > 0.2] = False
     state[state < 0] = -1
-    return best, state
+    return best, state * flags.logical_not()
 
 
 @slow
@@ -132,6 +134,53 @@ def test_a_copys_closures_run_the_copys_layers():
     wanted, copy = module.finish(steps), private_copy(module)
     nn.init.zeros_(module.mix.bias)
     assert torch.equal(copy.finish(steps), wanted)
+
+
+def test_a_copys_closures_still_share_their_variables():
+    module, seen = Around(None), None
+
+    def remember(layer, inputs, output):
+        nonlocal seen
+        seen = output
+
+    module.mix.register_forward_hook(remember)
+    module.recall = lambda: module.mix.bias if seen is None else seen
+    copy = private_copy(module)
+    assert copy.recall() is copy.mix.bias
+    assert copy.mix(torch.ones(6)) is copy.recall()
+
+
+def test_an_object_beside_a_tensor_is_a_constant_and_a_results_attributes_are_all_outputs():
+    def configured(m, settings, x):
+        steps, state = m.gru(x - settings.mean)
+        share = torch.distributions.Beta(state.exp(), 1)
+        return types.SimpleNamespace(steps=steps, state=(state, -state), share=share)
+
+    example = types.SimpleNamespace(mean=torch.ones(5)), torch.randn(3, 7, 5)
+    source = ModuleSource(private_copy(Around(configured)), "", example)
+    assert list(source.example) == ["other"]
+    names = ["steps", "state_0", "state_1", "concentration1", "concentration0"]
+    assert list(source.run(source.example)) == names
+
+
+def test_an_integer_that_counts_a_loops_passes_is_not_probed_as_an_id():
+    def forecasts(m, x, horizon):
+        state = m.gru(x)[1][0]
+        for _ in range(horizon.max()):
+            state = m.mix(state)
+        return state
+
+    example = torch.randn(3, 7, 5), torch.tensor([4, 9, 2])
+    source = ModuleSource(private_copy(Around(forecasts)), "", example)
+    assert ValueRanges(source, None).ids("other") is None
+
+
+def test_an_integer_that_follows_the_examples_sizes_is_never_fixed(export):
+    def example(batch, time):
+        return torch.randn(batch, time, 5), torch.tensor([time])
+
+    with pytest.raises(rnnx.InputError, match="other has no batch axis"):
+        export(Around(lambda m, x, steps: m.gru(x)[0].sum(1) / steps), example)
 
 
 def test_a_module_that_fails_in_float64_is_its_own_reference():
