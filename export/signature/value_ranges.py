@@ -44,6 +44,7 @@ class ValueRanges:
     def __init__(self, source: SourceModel, pad_id: int | None) -> None:
         self._source, self._pads = source, [*source.pad_ids, 0] if pad_id is None else [pad_id]
         self.ids = functools.cache(self._find_ids)
+        self._counts: set[str] = set()  # `ids` finds these inputs, which count a loop's passes.
         # Inputs that may be lengths or masks are not randomized until their roles are known.
         inputs = source.example if len(source.example) > 1 else {}
         self.maybe_lengths = {name for name in inputs if _may_be_lengths(inputs[name])}
@@ -100,7 +101,13 @@ class ValueRanges:
         items = spec.rows_first(self._source.example[spec.name]).reshape(-1, *spec.item_shape)
         used = (items != spec.pad_value).reshape(len(items), -1).any(axis=1)
         items = items[used] if used.any() and spec.item_shape else items
-        return self.randomize(spec.name, items[rng.integers(len(items), size=shape)], rng)
+        if spec.role == "step":
+            return self.randomize(spec.name, items[rng.integers(len(items), size=shape)], rng)
+        # Neighbouring rows differ where they can, or a reduction across rows would not show.
+        if spec.name in self._counts:
+            items = np.concatenate([items, items + 1])
+        items = np.unique(items, axis=0)
+        return self.randomize(spec.name, items[np.resize(rng.permutation(len(items)), shape)], rng)
 
     def _may_be_mask(self, name: str) -> bool:
         example = self._source.example
@@ -143,7 +150,10 @@ class ValueRanges:
 
         largest = int(values.max())
         start = next((value for value in (largest, 1, 2, 3) if accepts(value)), None)
-        if start is None or self._counts_passes(name):
+        if start is None:
+            return None
+        if self._counts_passes(name):
+            self._counts.add(name)
             return None
         distinct, counts = np.unique(values, return_counts=True)
         mode = int(distinct[counts.argmax()])

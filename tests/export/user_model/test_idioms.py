@@ -37,8 +37,9 @@ class Around(nn.Module):
 
 @pytest.fixture
 def export(tmp_path):
-    def run(module, example):
-        path = export_model(module, tmp_path / "m", example=example, max_batch=4, max_length=40)
+    def run(module, example, **options):
+        options |= {"example": example, "max_batch": 4, "max_length": 40}
+        path = export_model(module, tmp_path / "m", **options)
         return rnnx.load(path), path
 
     torch.manual_seed(0)
@@ -163,16 +164,17 @@ def test_an_object_beside_a_tensor_is_a_constant_and_a_results_attributes_are_al
     assert list(source.run(source.example)) == names
 
 
-def test_an_integer_that_counts_a_loops_passes_is_not_probed_as_an_id():
+@pytest.mark.parametrize("horizons", [[4, 5, 2], [4, 4, 4]])
+def test_a_loop_up_to_the_largest_of_a_rows_integers_is_seen_to_mix_rows(horizons, export):
     def forecasts(m, x, horizon):
         state = m.gru(x)[1][0]
         for _ in range(horizon.max()):
             state = m.mix(state)
         return state
 
-    example = torch.randn(3, 7, 5), torch.tensor([4, 9, 2])
-    source = ModuleSource(private_copy(Around(forecasts)), "", example)
-    assert ValueRanges(source, None).ids("other") is None
+    example = torch.randn(3, 7, 5), torch.tensor(horizons)
+    with pytest.raises(rnnx.Error, match="depends on the other rows"):
+        export(Around(forecasts), example, axes={"other": "batch"})
 
 
 def test_an_integer_that_follows_the_examples_sizes_is_never_fixed(export):
