@@ -21,7 +21,7 @@ _Shape = tuple[int, ...]
 # An input that may exceed this is a plain number, not an index into a table.
 _MAX_VOCABULARY = 1 << 26
 _MAX_COLUMNS = 64
-_PASSES = 40
+_PASSES = 40  # An input that may count a loop's passes is tried at multiples of this.
 
 
 class IdRange(NamedTuple):
@@ -173,12 +173,15 @@ class ValueRanges:
         lowest = 0 if accepts_last(0) else 1
         pads = [pad for pad in pads if lowest <= pad < vocabulary]
 
-        def is_undefined(pad: int) -> bool:  # A mean over the ids that are not padding is NaN.
-            outputs = self._source.run(example | {name: np.full_like(values, pad)})
+        def is_rejected(pad: int) -> bool:
+            try:
+                outputs = self._source.run(example | {name: np.full_like(values, pad)})
+            except InputRejected:
+                return True
+            # A mean over the ids that are not padding is NaN.
             return any(np.isnan(each).any() for each in outputs.values())
 
-        rejected = [pad for pad in pads if not accepts(pad) or is_undefined(pad)]
-        return IdRange(lowest, vocabulary, common, pads, rejected)
+        return IdRange(lowest, vocabulary, common, pads, list(filter(is_rejected, pads)))
 
 
 def _first_rejected_above(accepts: Callable[[int], bool], good: int) -> int | None:

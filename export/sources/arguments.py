@@ -65,13 +65,13 @@ class Arguments:
 
         By default, the lists of rows are those whose items differ in length.
         """
-        self._method, self._arguments = method, _bind(module, method, example)
-        given = dict(self._arguments.arguments)
+        bound = _bind(module, method, example)
+        self._method, self._signature, given = method, bound.signature, dict(bound.arguments)
         # Beside an array, an object is a constant: it is more often a configuration than a batch.
-        if not any(_is_array(leaf) or as_rows(leaf) for _, leaf in _leaves(given, (), _is_array)):
+        if not any(_is_input(leaf) for _, leaf in _leaves(given, (), _is_input)):
             given = {name: _opened(value) for name, value in given.items()}
         self._given = given
-        whole = dict(_leaves(given, (), lambda value: _is_array(value) or bool(as_rows(value))))
+        whole = dict(_leaves(given, (), _is_input))
         rows = {path: found for path, leaf in whole.items() if (found := as_rows(leaf))}
         # A list of equal arrays may be rows too, or states; only running the module can tell.
         self.lists_alone = list(rows) if not any(map(_is_array, whole.values())) else []
@@ -172,7 +172,7 @@ class Arguments:
     def feed_of(self, module: nn.Module, arguments: Any) -> Feed:
         """Returns the tensors of another call, whose other arguments must equal the example's."""
         other = self.like(module, arguments)
-        parameters = self._arguments.signature.parameters
+        parameters = self._signature.parameters
         defaults: dict[_Path, Any] = {(name,): each.default for name, each in parameters.items()}
         for path in (self.constants.keys() | other.constants.keys()) - self._sizes.keys():
             fixed, found = (a.constants.get(path, defaults.get(path)) for a in (self, other))
@@ -216,7 +216,7 @@ class Arguments:
             return type(value)(parts if isinstance(value, Mapping) else parts.values())
 
         arguments = rebuilt(self._given, ())
-        bound = inspect.BoundArguments(self._arguments.signature, arguments)
+        bound = inspect.BoundArguments(self._signature, arguments)
         # Calling the module itself, and not `forward`, also runs its hooks.
         function = module if self._method == "forward" else attrgetter(self._method)(module)
         with (
@@ -297,6 +297,10 @@ def _is_array(value: Any) -> bool:
     if type(value) in (list, tuple):
         return bool(value) and all(type(v) is int or isinstance(v, np.integer) for v in value)
     return isinstance(value, Tensor | np.ndarray)
+
+
+def _is_input(value: Any) -> bool:
+    return _is_array(value) or bool(as_rows(value))
 
 
 def _children(value: Any) -> list[tuple[str | int, Any]]:

@@ -132,18 +132,23 @@ def _cast(tensor: Tensor, dtype: torch.dtype, _: _Case) -> Tensor:
     return tensor.to(dtype)
 
 
+def _replayed(func: Any, call: Any, parents: dict[int, _Known], case: _Case) -> Any:
+    """Makes a traced call again, on the real values of its tensors."""
+    args, kwargs = tree_map_only(Tensor, lambda tensor: parents[id(tensor)].value(case), call)
+    return func(*args, **kwargs)
+
+
 def _computed(func: Any, call: Any, parents: dict[int, _Known], index: int, case: _Case) -> Any:
     if id(call) not in case:
-        args, kwargs = tree_map_only(Tensor, lambda tensor: parents[id(tensor)].value(case), call)
-        case[id(call)] = tree_leaves(func(*args, **kwargs))
+        case[id(call)] = tree_leaves(_replayed(func, call, parents, case))
     return case[id(call)][index]
 
 
 def _as_constants(func: Any, call: Any, parents: dict[int, _Known]) -> Any:
     """Returns the call's result as new tensors of the trace, which the graph stores."""
     with torch._C.DisableTorchFunction(), _disable_current_modes():  # noqa: SLF001
-        args, kwargs = tree_map_only(Tensor, lambda tensor: parents[id(tensor)].value({}), call)
-        values = tree_map_only(Tensor, lambda t: t.detach().numpy().copy(), func(*args, **kwargs))
+        result = _replayed(func, call, parents, {})
+        values = tree_map_only(Tensor, lambda tensor: tensor.detach().numpy().copy(), result)
     return tree_map_only(np.ndarray, torch.tensor, values)
 
 

@@ -132,8 +132,12 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
 
 
 BUILTINS: dict[str, Any] = {
-    each.__name__.removeprefix("_"): each
-    for each in (_zip, _enumerate, _reversed, _iter, _next, _sum)
+    "zip": _zip,
+    "enumerate": _enumerate,
+    "reversed": _reversed,
+    "iter": _iter,
+    "next": _next,
+    "sum": _sum,
 }
 
 
